@@ -1,0 +1,3 @@
+from gradoracle.backends.library import Library
+
+BACKEND = Library(name="accelerate", distribution="accelerate", install="pip install accelerate")

@@ -1,0 +1,3 @@
+from gradoracle.backends.library import Library
+
+BACKEND = Library(name="deepspeed", distribution="deepspeed", install="pip install deepspeed")

@@ -1,0 +1,102 @@
+"""A DeepSpeed engine for one case. Import this module before any of DeepSpeed's."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
+from torch import nn
+
+from gradoracle.backends import Context
+
+if os.environ.get("GRADORACLE_DEVICE") == "cpu":
+    os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+from deepspeed.ops import __compatible_ops__
+from deepspeed.utils import safe_get_full_fp32_param
+
+# Left on, the first group of ranks would compile a shared-memory transport for over a minute.
+__compatible_ops__["deepspeed_shm_comm"] = False
+
+GAPS = {"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"}
+CONFIG_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def base_config(
+    dtype: str, context: Context, *, microbatches: int = 1, loss_scale: float = 1.0
+) -> dict[str, Any]:
+    """A config that changes no gradient: clipping off, a static loss scale, a client optimizer."""
+    config: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": microbatches,
+        "gradient_clipping": 0.0,  # Its default differs between releases.
+        "steps_per_print": 10**9,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # The default buckets would allocate gigabytes.
+        "zero_optimization": {
+            "stage": context.zero_stage or 0,
+            "reduce_bucket_size": 4096,
+            "allgather_bucket_size": 4096,
+        },
+    }
+    if dtype == "bfloat16":
+        config["bf16"] = {"enabled": True}
+    elif dtype == "float16":
+        config["fp16"] = {"enabled": True, "loss_scale": loss_scale}
+    return config
+
+
+def offload_optimizer(config: dict[str, Any]) -> None:
+    config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+
+
+def join() -> None:
+    """Let DeepSpeed use the ranks' process group, and float16 on any CPU."""
+    _force_float16()
+    if not deepspeed.comm.is_initialized():
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+
+
+@contextmanager
+def running_engine(
+    model: nn.Module, optimizer: Any, config: Mapping[str, Any], **arguments: Any
+) -> Iterator[Any]:
+    """`optimizer` may be None if the config names one."""
+    join()
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, **arguments)
+    yield engine
+    # Not after an error: it may wait on other ranks, and the group is restarted anyway.
+    engine.destroy()
+
+
+def notes(dtype: str) -> tuple[str, ...]:
+    forced = dtype == "float16" and _force_float16()
+    return ("float16 was forced on: DeepSpeed refuses it on this CPU",) if forced else ()
+
+
+def full_weight(parameter: Any) -> torch.Tensor:
+    """The weight that the model computes with, gathered under ZeRO-3."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        weight: torch.Tensor = parameter.detach().clone()
+    return weight
+
+
+def master_weight(parameter: Any) -> torch.Tensor:
+    """The optimizer's float32 copy of a weight, or the weight itself at stage 0."""
+    master: torch.Tensor | None = safe_get_full_fp32_param(parameter)
+    return parameter.detach().clone() if master is None else master.clone()
+
+
+@cache
+def _force_float16() -> bool:
+    accelerator = get_accelerator()
+    if accelerator.device_name() != "cpu" or accelerator.is_fp16_supported():
+        return False
+    accelerator.is_fp16_supported = lambda: True
+    return True

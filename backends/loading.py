@@ -1,0 +1,107 @@
+"""From the text after `--backend` to a backend's variants."""
+
+import re
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from gradoracle.backends.library import library, library_names
+from gradoracle.cases import Operation, Variant
+from gradoracle.errors import BadInput, require_one_of
+from gradoracle.names import family_modules
+
+# Names become part of cell ids, whose grammar uses commas and brackets.
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]*")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    name: str
+    version: str
+    variants: tuple[Variant, ...]
+
+    def facts_only(self) -> "Loaded":
+        """Without the adapter's code, for a process that must not import it."""
+        variants = (replace(variant, run=None, prepare=None) for variant in self.variants)
+        return replace(self, variants=tuple(variants))
+
+
+def is_external(spec: str) -> bool:
+    return ":" in spec
+
+
+def validate_spec(spec: str) -> None:
+    if not is_external(spec):
+        require_one_of("backend", spec, library_names())
+        return
+    source, _, attribute = spec.rpartition(":")
+    if not source or not attribute.isidentifier():
+        raise BadInput(f"backend {spec!r} must be written FILE.py:OBJECT or MODULE:OBJECT")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise BadInput(f"backend {spec!r}: there is no file {source}")
+
+
+@cache
+def operations() -> dict[str, Operation]:
+    modules = family_modules("gradoracle.cases")
+    return {operation.name: operation for module in modules for operation in module.OPERATIONS}
+
+
+@cache
+def load(spec: str) -> Loaded:
+    """Import a backend. A wrong declaration raises `BadInput`; import errors pass through."""
+    backend = _external(spec) if is_external(spec) else library(spec)
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise BadInput(f"backend {spec}: give it a `name` of letters, digits and . _ + -")
+    # Not getattr with a default: that would hide an AttributeError raised during an import.
+    if "variants" in dir(backend):
+        variants = list(backend.variants)  # type: ignore[attr-defined]
+    else:
+        offered = [operation for operation in operations() if hasattr(backend, operation)]
+        variants = [Variant(name="default", operation=operation) for operation in offered]
+    if not variants:
+        raise BadInput(f"backend {spec}: it needs a method named one of {', '.join(operations())}")
+    try:
+        bound = tuple(_bind(variant, backend) for variant in variants)
+    except BadInput as error:
+        raise BadInput(f"backend {spec}: {error}") from error
+    return Loaded(name, str(getattr(backend, "version", None) or "unknown"), bound)
+
+
+def _bind(variant: object, backend: object) -> Variant:
+    if not isinstance(variant, Variant):
+        raise BadInput(f"`variants` must hold gradoracle.Variant objects, not {variant!r}")
+    if not _NAME.fullmatch(variant.name):
+        raise BadInput(f"variant name {variant.name!r} may hold letters, digits and . _ + -")
+    require_one_of("operation", variant.operation, operations())
+    operations()[variant.operation].validate(variant)
+    run = variant.run or getattr(backend, variant.operation, None)
+    if not callable(run):
+        raise BadInput(f"variant {variant.name} needs `run`, or a method {variant.operation}")
+    return replace(variant, run=run)
+
+
+def _external(spec: str) -> object:
+    source, _, attribute = spec.rpartition(":")
+    module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
+    if not hasattr(module, attribute):
+        raise BadInput(f"backend {spec}: {source} has no object named {attribute}")
+    found = getattr(module, attribute)
+    return found() if isinstance(found, type) else found
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    spec = spec_from_file_location(f"_gradoracle_adapter_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    # As for a script, the file's neighbours can be imported.
+    sys.path.append(str(path.resolve().parent))
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,3 @@
+from gradoracle.backends.library import Library
+
+BACKEND = Library(name="torch", distribution="torch", install="pip install torch")

@@ -1,0 +1,54 @@
+"""`torch.nn.utils`' clipping: alone, and in steps with GradScaler, DDP and FSDP2."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradoracle.backends import Context
+from gradoracle.backends.tensors import to_tensor
+from gradoracle.cases import Variant
+from gradoracle.cases.clipping import NormClipCase, ValueClipCase
+
+
+def clip_by_norm(case: NormClipCase, context: Context) -> dict[str, Any]:
+    parameters = _parameters(case, context)
+    norm = nn.utils.clip_grad_norm_(
+        _as_given(parameters, case), case.max_norm, case.norm_type, foreach=_foreach(case)
+    )
+    return {"norm": norm} | {f"grad/p{i}": parameters[i].grad for i in case.present}
+
+
+def clip_by_value(case: ValueClipCase, context: Context) -> dict[str, Any]:
+    parameters = _parameters(case, context)
+    nn.utils.clip_grad_value_(_as_given(parameters, case), case.limit, foreach=_foreach(case))
+    return {f"grad/p{i}": parameters[i].grad for i in case.present}
+
+
+def _parameters(case: NormClipCase | ValueClipCase, context: Context) -> list[torch.Tensor]:
+    parameters = [to_tensor([1.0], case.dtype, context) for _ in case.gradients]
+    for index, values in case.present.items():
+        gradient = to_tensor(values, case.dtype, context, case.layout)
+        parameters[index] = torch.zeros_like(gradient)
+        parameters[index].grad = gradient
+    return parameters
+
+
+def _as_given(parameters: list[torch.Tensor], case: NormClipCase | ValueClipCase) -> Any:
+    if not case.options.get("lazy_parameters"):
+        return parameters
+    return parameters[0] if len(parameters) == 1 else (parameter for parameter in parameters)
+
+
+def _foreach(case: Any) -> bool | None:
+    foreach: bool | None = case.options.get("foreach")
+    return foreach
+
+
+_FOREACH = {"foreach": (None, True, False)}
+_LOCAL = {**_FOREACH, "lazy_parameters": (False, True)}
+
+VARIANTS = (
+    Variant(name="utils", operation="clip_by_norm", run=clip_by_norm, options=_LOCAL),
+    Variant(name="utils", operation="clip_by_value", run=clip_by_value, options=_LOCAL),
+)

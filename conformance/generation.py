@@ -1,0 +1,172 @@
+"""Which cases a cell runs, and how a failing one is made small. Hypothesis does the drawing.
+
+A pool of cases costs far less to draw than to run. So a cell draws more than it needs, and
+starts with those that add the most traits and pairs of traits.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations, count
+from random import Random
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, Verbosity, find, settings
+from hypothesis.errors import Flaky, NoSuchExample
+from hypothesis.strategies import SearchStrategy
+
+from gradoracle.cases import Case
+
+_POOL_PER_CASE = 4
+_SMALLEST_POOL = 48
+_LARGEST_POOL = 240
+_MOST_POOLS_WITHOUT_NEWS = 2
+
+
+class _OutOfBudget(BaseException):
+    """Leaves the shrinker, which would take an `Exception` for a failure."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One reproducible run of Hypothesis's generator."""
+
+    strategy: SearchStrategy[Case]
+    seed: int
+    size: int
+
+    def draw(self) -> list[Case]:
+        drawn: list[Case] = []
+        self._find(lambda case: bool(drawn.append(case)))  # type: ignore[func-returns-value]
+        return drawn
+
+    def shrink(self, start: Case, fails: Callable[[Case], bool], seconds: float) -> Case | None:
+        """The simplest failing case found from `start`, or None if it is not drawn again.
+
+        Hypothesis shrinks only what it drew itself, so the pool is drawn again up to `start`.
+        """
+        known = {start.digest: True}
+        smallest: Case | None = None
+        deadline = 0.0
+
+        def still_fails(case: Case) -> bool:
+            nonlocal smallest, deadline
+            if smallest is None:
+                if case.digest != start.digest:
+                    return False
+                deadline = time.monotonic() + seconds
+            if case.digest not in known:
+                if time.monotonic() > deadline:
+                    raise _OutOfBudget
+                known[case.digest] = fails(case)
+            if known[case.digest] and (smallest is None or _size(case) <= _size(smallest)):
+                smallest = case
+            return known[case.digest]
+
+        with suppress(_OutOfBudget, Flaky):
+            self._find(still_fails)
+        return smallest
+
+    def _find(self, condition: Callable[[Case], bool]) -> None:
+        # Every setting is explicit, because CI=true makes Hypothesis load another profile.
+        explicit = settings(
+            max_examples=self.size,
+            backend="hypothesis",
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=(Phase.generate, Phase.shrink),
+            print_blob=False,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+            verbosity=Verbosity.quiet,
+        )
+        with suppress(NoSuchExample):
+            find(self.strategy, condition, settings=explicit, random=Random(self.seed))
+
+
+@dataclass(frozen=True)
+class Drawn:
+    case: Case
+    pool: Pool
+    new_trait: bool
+    """Whether it has a trait, or lacks one, unlike every case before it."""
+
+
+class Generator:
+    """Yields distinct cases without end, unless the strategy runs out of them."""
+
+    def __init__(self, strategy: SearchStrategy[Case], seed: str, budget: int) -> None:
+        self._strategy = strategy
+        self._seed = seed
+        self._budget = budget
+        self.plain_traits: frozenset[str] = frozenset()
+        """The traits of the simplest case, which therefore tell nothing about a failure."""
+
+    def __iter__(self) -> Iterator[Drawn]:
+        size = min(max(_POOL_PER_CASE * self._budget, _SMALLEST_POOL), _LARGEST_POOL)
+        seen: set[str] = set()
+        coverage = _Coverage()
+        barren = 0
+        for number in count():
+            seed = hashlib.sha256(f"{self._seed}/{number}".encode()).digest()
+            pool = Pool(self._strategy, int.from_bytes(seed[:8]), size)
+            cases = pool.draw()
+            if number == 0 and cases:
+                self.plain_traits = cases[0].traits  # Hypothesis starts with the simplest.
+            before = len(seen)
+            for case, new_trait in coverage.best_first(cases):
+                if case.digest not in seen:
+                    seen.add(case.digest)
+                    yield Drawn(case, pool, new_trait)
+            barren = barren + 1 if len(seen) == before else 0
+            if barren == _MOST_POOLS_WITHOUT_NEWS:
+                return
+
+
+class _Coverage:
+    """Counts how often each trait, each absence of one, and each pair of those has been run."""
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[str, ...], int] = {}
+
+    def best_first(self, cases: list[Case]) -> Iterator[tuple[Case, bool]]:
+        features = [_features(case) for case in cases]
+        columns = {
+            name: i for i, name in enumerate(dict.fromkeys(f for fs in features for f in fs))
+        }
+        has = np.zeros((len(cases), len(columns)), dtype=np.float32)
+        for row, own in enumerate(features):
+            has[row, [columns[feature] for feature in own]] = 1
+        runs = np.array([self._runs.get(feature, 0) for feature in columns], dtype=np.float32)
+        single = np.array([len(feature) == 1 for feature in columns], dtype=bool)
+        # An unseen trait outweighs all pairs. What has been run fades, but never to nothing,
+        # so that rare pairs keep being favoured.
+        waiting = np.ones(len(cases), dtype=bool)
+        for _ in cases:
+            unseen = single & (runs == 0)
+            worth = np.where(unseen, len(columns), 1 / (1 + runs) ** 2).astype(np.float32)
+            best = int(np.argmax(np.where(waiting, has @ worth, -1)))
+            waiting[best] = False
+            yield cases[best], bool((has[best] * unseen).any())
+            runs += has[best]
+        self._runs.update(zip(columns, map(int, runs), strict=True))
+
+
+def _features(case: Case) -> list[tuple[str, ...]]:
+    absent = [f"!{name}" for name, holds in case.trait_table().items() if not holds]
+    singles = sorted([*case.traits, *absent])
+    return [*((name,) for name in singles), *combinations(singles, 2)]
+
+
+def _size(case: Case) -> int:
+    """How much a reader must take in. The shrinker also tries cases that are larger."""
+    return _leaves(case.to_json()) + 4 * len(case.traits)
+
+
+def _leaves(data: object) -> int:
+    if isinstance(data, dict):
+        return sum(map(_leaves, data.values()))
+    return sum(map(_leaves, data)) if isinstance(data, list) else 1

@@ -1,0 +1,118 @@
+"""From a selection to the cells of a run."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import cast
+
+from gradoracle.backends.library import library, library_names
+from gradoracle.backends.loading import Loaded, is_external
+from gradoracle.cases import Cell, DType
+from gradoracle.cases.case import counted
+from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.results import bare_result
+from gradoracle.conformance.selection import Selection
+from gradoracle.conformance.trial import Subject
+from gradoracle.errors import BadInput, CouldNotCheck
+from gradoracle.names import DTYPES, FAMILIES
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.model import Result, Status
+
+Planned = Subject | Result
+"""A cell to search, or one whose result is settled without running it."""
+
+
+def plan(selection: Selection, ranks: RankPool) -> list[Planned]:
+    """Every selected cell, with those that share a group of ranks next to each other."""
+    devices = None if selection.device == "cpu" else ranks.device_count()
+    planned: dict[str, Planned] = {}
+    for spec in dict.fromkeys(selection.backends or library_names()):
+        for item in _plan_backend(spec, selection, ranks, devices):
+            name = planned_id(item)
+            if planned.setdefault(name, item) is not item:
+                raise BadInput(f"backend {spec}: two variants or backends give the cell {name}")
+    return list(planned.values())
+
+
+def planned_id(item: Planned) -> str:
+    return item.cell.id if isinstance(item, Subject) else item.id
+
+
+def load_backend(spec: str, ranks: RankPool) -> Loaded:
+    """A backend's facts, or `CouldNotCheck` with the cause and the install line."""
+    advice = "" if is_external(spec) else f". Install it with: {library(spec).install}"
+    if _is_absent(spec):
+        raise CouldNotCheck(f"not installed{advice}")
+    try:
+        return ranks.load(spec)
+    except CouldNotCheck as error:
+        raise CouldNotCheck(f"it fails to import ({error}){advice}") from error
+
+
+def subjects(spec: str, backend: Loaded, world_size: int, device: str) -> Iterator[Subject]:
+    for checks, (index, variant) in product(all_properties().values(), enumerate(backend.variants)):
+        if variant.operation != checks.operation.name or not variant.runs_on(world_size):
+            continue
+        for dtype in DTYPES:
+            if dtype in variant.dtypes and dtype in checks.dtypes:
+                cell = Cell(
+                    family=checks.family,
+                    name=checks.name,
+                    backend=backend.name,
+                    variant=variant.name,
+                    dtype=cast(DType, dtype),
+                    world_size=world_size,
+                    zero_stage=variant.zero_stage,
+                    device=device,
+                )
+                yield Subject(cell, checks, spec, backend, index)
+
+
+def _plan_backend(
+    spec: str, selection: Selection, ranks: RankPool, devices: int | None
+) -> Iterator[Planned]:
+    offered = FAMILIES if is_external(spec) else library(spec).families
+    families = [name for name in offered if name in (selection.families or FAMILIES)]
+    if not families:
+        return
+    device = selection.device
+    try:
+        if devices == 0:
+            raise CouldNotCheck(f"torch finds no {device} device on this machine")
+        backend = load_backend(spec, ranks)
+    except CouldNotCheck as error:
+        status: Status = "not-run" if _is_absent(spec) and not selection.backends else "error"
+        for family in families:
+            yield Result(
+                id=f"{family}/*[{spec}{'' if device == 'cpu' else ', ' + device}]",
+                family=family,
+                backend=spec,
+                device=device,
+                status=status,
+                reason=str(error),
+            )
+        return
+    for world_size in selection.effective_world_sizes:
+        for subject in subjects(spec, backend, world_size, device):
+            if not _is_selected(subject.cell, selection):
+                continue
+            gaps = subject.variant.gaps
+            if gap := gaps.get(subject.cell.dtype) or gaps.get(device):
+                yield bare_result(subject, "unsupported", gap)
+            elif devices is not None and world_size > devices:
+                reason = f"this machine has only {counted(devices, f'{device} device')}"
+                yield bare_result(subject, "error" if selection.world_sizes else "not-run", reason)
+            else:
+                yield subject
+
+
+def _is_absent(spec: str) -> bool:
+    return not is_external(spec) and library(spec).version is None
+
+
+def _is_selected(cell: Cell, selection: Selection) -> bool:
+    return (
+        cell.family in (selection.families or FAMILIES)
+        and cell.dtype in (selection.dtypes or DTYPES)
+        and (not selection.zero_stages or cell.zero_stage in selection.zero_stages)
+        and all(text in cell.id for text in selection.matching)
+    )

@@ -1,0 +1,81 @@
+"""Run a stored counterexample again."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from gradoracle.backends.library import library_names
+from gradoracle.cases.case import option_trait
+from gradoracle.cases.counterexample import Counterexample
+from gradoracle.conformance.plan import load_backend, subjects
+from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.results import as_finding, bare_result
+from gradoracle.conformance.search import Group
+from gradoracle.conformance.selection import Selection
+from gradoracle.conformance.trial import Examiner, Subject
+from gradoracle.errors import BadInput, CouldNotCheck, require_one_of
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.model import Result
+
+
+def replay(path: Path, specs: Sequence[str], timeout: float) -> Result:
+    """The case's result, passed or failed. Known deviations excuse nothing here."""
+    stored = Counterexample.read(path)
+    cell = stored.cell
+    require_one_of(f"property in {path}:", cell.property_id, all_properties())
+    case = stored.load_case(all_properties()[cell.property_id].operation.case_type, path)
+    # The file only ever names a backend. Code is loaded from the command line alone.
+    if not specs and cell.backend not in library_names():
+        raise BadInput(
+            f"{path} is for the backend {cell.backend!r}, which is not built in; "
+            "add --backend FILE.py:OBJECT or --backend MODULE:OBJECT"
+        )
+    selection = Selection(
+        backends=tuple(specs) or (cell.backend,),
+        world_sizes=(cell.world_size,),
+        device=cell.device,
+        timeout=timeout,
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch,
+        closing(RankPool(cell.device, Path(scratch, "ranks.log"), timeout)) as ranks,
+    ):
+        if cell.device != "cpu" and ranks.device_count() < cell.world_size:
+            raise CouldNotCheck(f"this machine has too few {cell.device} devices for {cell.id}")
+        subject = _find_subject(stored, selection, ranks)
+        examine = Examiner(subject, ranks)
+        try:
+            trial = examine(case)
+        except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError) as error:
+            raise BadInput(f"{path}: the parts of the case do not fit together: {error}") from error
+        if trial.trouble and not examine(case, fresh=True).trouble:
+            raise CouldNotCheck(f"a rank {trial.trouble.kind}, but not again on fresh ranks")
+    if trial.refusal is not None:
+        raise CouldNotCheck(f"the backend refuses the case: {trial.refusal}")
+    if not trial.unexcused:
+        return bare_result(subject, "pass")
+    same = trial.showing(stored.signature)
+    mismatch = same or trial.unexcused[0]
+    group = Group(stored.signature if same else mismatch.signature, case, mismatch)
+    plain = frozenset(option_trait(n, values[0]) for n, values in subject.variant.options.items())
+    finding = as_finding(subject, group, plain, str(path))
+    return bare_result(subject, "fail").model_copy(update={"findings": (finding,)})
+
+
+def _find_subject(stored: Counterexample, selection: Selection, ranks: RankPool) -> Subject:
+    """The stored cell, or else its counterpart in a backend of another name."""
+    cell = stored.cell
+    candidates = []
+    for spec in selection.backends:
+        try:
+            backend = load_backend(spec, ranks)
+        except CouldNotCheck as error:
+            raise CouldNotCheck(f"{spec}: {error}") from error
+        for subject in subjects(spec, backend, cell.world_size, cell.device):
+            if replace(subject.cell, backend=cell.backend) == cell:
+                candidates.append(subject)
+    if not candidates:
+        raise CouldNotCheck(f"{', '.join(selection.backends)} has no cell like {cell.id}")
+    return next((found for found in candidates if found.cell == cell), candidates[0])

@@ -1,0 +1,109 @@
+"""Turn what a search saw into a result."""
+
+from pathlib import Path
+
+from gradoracle.backends.loading import is_external
+from gradoracle.cases.counterexample import Counterexample
+from gradoracle.conformance.search import Group, Tally
+from gradoracle.conformance.trial import Subject
+from gradoracle.reports.model import Finding, Result, Status
+
+
+def bare_result(subject: Subject, status: Status, reason: str | None = None) -> Result:
+    """A result with the cell's declared facts, and no cases."""
+    cell, variant, operation = subject.cell, subject.variant, subject.checks.operation
+    conventions = operation.conventions_of(variant)
+    departures = [operation.conventions[n].departures.get(v) for n, v in conventions.items()]
+    checked = {r for q, r in subject.checks.requires.items() if q not in variant.unobserved}
+    return Result(
+        id=cell.id,
+        family=cell.family,
+        backend=cell.backend,
+        variant=cell.variant,
+        dtype=cell.dtype,
+        world_size=cell.world_size,
+        zero_stage=cell.zero_stage,
+        device=cell.device,
+        level=subject.checks.level,
+        status=status,
+        reason=reason,
+        requirements=tuple(sorted(checked)),
+        backend_version=subject.backend.version,
+        adapter=subject.spec if is_external(subject.spec) else None,
+        conventions=conventions,
+        formats={r: held.name for r, held in operation.formats_of(variant, cell.dtype).items()},
+        gaps={name: only.reason for name, only in variant.limits.items()} | {**variant.unobserved},
+        notes=tuple(filter(None, departures)),
+    )
+
+
+def searched_result(subject: Subject, tally: Tally, seconds: float, folder: Path) -> Result:
+    """The result of a search. Its counterexamples are written under `folder`."""
+    result = bare_result(subject, *_status(tally))
+    findings = [
+        as_finding(subject, group, tally.plain_traits, _save(subject, group, folder))
+        for group in tally.groups
+    ]
+    fields = {
+        "cases": tally.cases,
+        "weak_cases": tally.weak,
+        "excused_cases": tally.excused,
+        "passed_cases": tally.passed,
+        "refused_cases": dict(tally.refusals),
+        "seconds": round(seconds, 3),
+        "worst_ratio": tally.worst_ratio,
+        "findings": findings,
+        "traits_reached": dict(sorted(tally.traits_reached.items())),
+        "traits_passed": dict(sorted(tally.traits_passed.items())),
+        "traits_not_reached": sorted(tally.traits_possible - set(tally.traits_reached)),
+        "notes": [*result.notes, *sorted(tally.notes)],
+        "stale_deviations": tally.stale,
+    }
+    return Result.model_validate(dict(result) | fields)
+
+
+def as_finding(subject: Subject, group: Group, plain: frozenset[str], path: str) -> Finding:
+    mismatch = group.mismatch
+    return Finding(
+        requirement=subject.checks.requirement(mismatch.quantity),
+        signature=group.signature,
+        known=group.deviation is not None,
+        counterexample=path,
+        deviation=group.deviation,
+        cases=group.cases,
+        case=group.case.describe(),
+        traits=tuple(sorted(group.case.traits - plain)),
+        shrunk=group.shrunk,
+        repeats=group.repeats,
+        output=mismatch.output,
+        rank=mismatch.rank,
+        message=mismatch.message,
+        ratio=mismatch.ratio,
+        looks_like=mismatch.looks_like,
+        traceback=mismatch.traceback,
+    )
+
+
+def _status(tally: Tally) -> tuple[Status, str | None]:
+    error = tally.errors[0] if tally.errors else None
+    if any(not group.deviation for group in tally.groups):
+        return "fail", error
+    if error:
+        return "error", error
+    if tally.groups:
+        return "known", None
+    if tally.passed:
+        return "pass", None
+    if tally.refusals and not tally.cases:
+        return "unsupported", tally.refusals.most_common(1)[0][0]
+    return "error", "every case was weak: zeros would have passed"
+
+
+def _save(subject: Subject, group: Group, folder: Path) -> str:
+    counterexample = Counterexample(
+        cell=subject.cell,
+        backend_version=subject.backend.version,
+        signature=group.signature,
+        case=group.case.to_json(),
+    )
+    return counterexample.write_into(folder / "cases").relative_to(folder).as_posix()

@@ -1,0 +1,74 @@
+"""One process's share of a run: it plans the cells, and checks those that it is handed."""
+
+import tempfile
+import time
+import traceback
+from collections import Counter
+
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from gradoracle.conformance.plan import Planned, plan
+from gradoracle.conformance.results import searched_result
+from gradoracle.conformance.search import Budget, Search
+from gradoracle.conformance.selection import PROFILES, Selection
+from gradoracle.conformance.trial import Examiner, Subject
+from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.model import Result
+
+# One fault usually fails many cells of a variant. The first few get the full time to shrink.
+_FULLY_SHRUNK_CELLS = 2
+_LATER_SHARE = 0.2
+
+
+class Runner:
+    def __init__(self, selection: Selection, name: str = "main") -> None:
+        self.selection = selection
+        self._deviations = selection.deviations()
+        log = selection.out / "logs" / f"{name}.log"
+        self._ranks = RankPool(selection.device, log, selection.timeout)
+        self._failed_cells: Counter[tuple[str, ...]] = Counter()
+        # Hypothesis would leave its caches in the user's working folder.
+        self._hypothesis_home = tempfile.TemporaryDirectory(prefix="gradoracle-")
+        set_hypothesis_home_dir(self._hypothesis_home.name)
+
+    def plan(self) -> list[Planned]:
+        return plan(self.selection, self._ranks)
+
+    def check(self, item: Planned) -> Result:
+        if isinstance(item, Result):
+            return item
+        started = time.perf_counter()
+        cell = item.cell
+        deviations = [d for d in self._deviations if d.entry.covers(cell, item.backend.version)]
+        examine = Examiner(item, self._ranks, [deviation.entry for deviation in deviations])
+        search = Search(item, examine, self._budget(item))
+        try:
+            search.replay(deviations)
+            search.explore(self.selection.seed)
+        except CouldNotCheck as error:
+            search.tally.errors.append(str(error))
+        except Exception as error:
+            # What was found before the harness broke is still reported.
+            search.tally.errors.append(f"gradoracle broke: {type(error).__name__}: {error}")
+            search.tally.notes.add(traceback.format_exc())
+        seconds = time.perf_counter() - started
+        result = searched_result(item, search.tally, seconds, self.selection.out)
+        self._failed_cells[_siblings(item)] += result.status == "fail"
+        return result
+
+    def close(self) -> None:
+        self._ranks.close()
+        set_hypothesis_home_dir(None)
+        self._hypothesis_home.cleanup()
+
+    def _budget(self, subject: Subject) -> Budget:
+        profile, examples = PROFILES[self.selection.profile], self.selection.examples
+        cases = max(1, round(profile.cases[subject.variant.cost] * subject.checks.effort))
+        early = self._failed_cells[_siblings(subject)] < _FULLY_SHRUNK_CELLS
+        seconds = profile.shrink_seconds * (1 if early else _LATER_SHARE)
+        return Budget(examples or cases, examples is None, seconds)
+
+
+def _siblings(subject: Subject) -> tuple[str, ...]:
+    return subject.cell.property_id, subject.cell.backend, subject.cell.variant

@@ -1,0 +1,182 @@
+"""Search one cell: run its cases, group the failures, and shrink one of each group."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradoracle.cases import Case
+from gradoracle.conformance.generation import Drawn, Generator
+from gradoracle.conformance.trial import Examiner, Subject, Trial
+from gradoracle.verdict.deviations import Deviation
+from gradoracle.verdict.mismatch import Mismatch
+
+_MOST_GROUPS_PER_SIGNATURE = 2
+_MOST_SHRINKS = 4
+_MOST_HANGS = 3
+# Weak and refused cases are replaced, up to this multiple of the budget.
+_MOST_ATTEMPTS = 4
+_LEAST_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    cases: int
+    cover_traits: bool
+    """Go on past `cases` while the next one has a trait that none before it had."""
+    shrink_seconds: float
+
+
+@dataclass
+class Group:
+    """Failures that look alike, and the smallest of them."""
+
+    signature: str
+    case: Case
+    mismatch: Mismatch
+    deviation: str | None = None
+    shrunk: bool = False
+    repeats: bool = True
+    cases: int = 1
+
+
+@dataclass
+class Tally:
+    """What a cell's search has seen. It keeps no passing case."""
+
+    cases: int = 0
+    weak: int = 0
+    excused: int = 0
+    passed: int = 0
+    worst_ratio: float | None = None
+    refusals: Counter[str] = field(default_factory=Counter)
+    traits_possible: set[str] = field(default_factory=set)
+    traits_reached: Counter[str] = field(default_factory=Counter)
+    traits_passed: Counter[str] = field(default_factory=Counter)
+    plain_traits: frozenset[str] = frozenset()
+    notes: set[str] = field(default_factory=set)
+    groups: list[Group] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    def count(self, trial: Trial) -> None:
+        if trial.refusal is not None:
+            self.refusals[trial.refusal] += 1
+            return
+        self.cases += 1
+        self.traits_possible.update(trial.case.trait_table())
+        self.traits_reached.update(trial.case.traits)
+        self.notes.update(trial.notes)
+        if trial.excused:
+            self.excused += 1
+        elif not trial.trouble:
+            self.worst_ratio = max(self.worst_ratio or 0.0, trial.verdict.worst_ratio)
+        if trial.verdict.mismatches:
+            return
+        if trial.verdict.weak:
+            self.weak += 1
+        else:
+            self.passed += 1
+            self.traits_passed.update(trial.case.traits)
+
+
+class Search:
+    def __init__(self, subject: Subject, examine: Examiner, budget: Budget) -> None:
+        self._subject = subject
+        self._examine = examine
+        self._budget = budget
+        self._shrinks = 0
+        self._hangs = 0
+        self.tally = Tally()
+
+    def replay(self, deviations: Sequence[Deviation]) -> None:
+        """Run the stored counterexamples of this cell. A stale entry excuses nothing here."""
+        for deviation in deviations:
+            if deviation.counterexample.cell != self._subject.cell:
+                continue
+            case_type = self._subject.checks.operation.case_type
+            case = deviation.counterexample.load_case(case_type, deviation.counterexample_path)
+            trial = self._examine(case)
+            if all(entry is not deviation.entry for entry, _ in trial.excused):
+                self.tally.stale.append(deviation.entry.id)
+                self._examine.entries.remove(deviation.entry)
+            self._record(trial, None)
+
+    def explore(self, seed: int) -> None:
+        subject, budget, tally = self._subject, self._budget, self.tally
+        space = subject.checks.space(subject.variant, subject.cell.dtype, subject.cell.world_size)
+        strategy = subject.checks.cases(space)
+        generator = Generator(strategy, f"{seed}/{subject.cell.id}", budget.cases)
+        wanted = tally.cases - tally.weak + budget.cases
+        most_attempts = max(_MOST_ATTEMPTS * budget.cases, _LEAST_ATTEMPTS)
+        for attempt, drawn in enumerate(generator):
+            tally.plain_traits = generator.plain_traits
+            spent = tally.cases - tally.weak >= wanted or attempt >= most_attempts
+            if spent and not (budget.cover_traits and drawn.new_trait):
+                return
+            self._record(self._examine(drawn.case), drawn)
+            if self._hangs >= _MOST_HANGS:
+                tally.notes.add(f"the search stopped after {_MOST_HANGS} hangs")
+                return
+
+    def _record(self, trial: Trial, drawn: Drawn | None) -> None:
+        if trial.trouble and trial.trouble.kind == "hangs":
+            self._hangs += 1
+        if trial.unexcused:
+            self._record_failure(trial, drawn)
+        firsts = {entry.id: mismatch for entry, mismatch in reversed(trial.excused)}
+        for name, mismatch in firsts.items():
+            if group := next((g for g in self.tally.groups if g.deviation == name), None):
+                group.cases += 1
+            else:
+                self.tally.groups.append(Group(mismatch.signature, trial.case, mismatch, name))
+        self.tally.count(trial)
+
+    def _record_failure(self, trial: Trial, drawn: Drawn | None) -> None:
+        first = trial.unexcused[0]
+        if group := self._group_for(trial.case, first):
+            group.cases += 1
+            return
+        again = self._examine(trial.case, fresh=True)
+        repeats = again.showing(first.signature) is not None
+        if trial.trouble and not (repeats or again.trouble):
+            # A loaded machine can kill or starve a rank; that says nothing about the library.
+            self.tally.errors.append(
+                f"rank {first.rank} {first.message}, but not again on fresh ranks"
+            )
+            return
+        group = Group(first.signature, trial.case, first, repeats=repeats or bool(trial.trouble))
+        hangs = trial.trouble is not None and trial.trouble.kind == "hangs"
+        if drawn and repeats and not hangs and self._shrinks < _MOST_SHRINKS:
+            self._shrink(group, drawn)
+        if twin := self._group_for(group.case, group.mismatch):
+            twin.cases += 1
+        else:
+            self.tally.groups.append(group)
+
+    def _group_for(self, case: Case, mismatch: Mismatch) -> Group | None:
+        """The group that explains a failure.
+
+        Two faults can share a signature. So a failure that lacks a trait of the group's
+        smallest case starts a group of its own, while there is room.
+        """
+        alike = [
+            group
+            for group in self.tally.groups
+            if not group.deviation and group.signature in mismatch.signatures
+        ]
+        for group in alike:
+            if group.case.traits - self.tally.plain_traits <= case.traits:
+                return group
+        same = [group for group in alike if group.signature == mismatch.signature]
+        crowded = len(same) >= _MOST_GROUPS_PER_SIGNATURE or self._shrinks >= _MOST_SHRINKS
+        return same[0] if same and (crowded or not same[0].shrunk) else None
+
+    def _shrink(self, group: Group, drawn: Drawn) -> None:
+        def fails(case: Case) -> bool:
+            return self._examine(case).showing(group.signature) is not None
+
+        self._shrinks += 1
+        smallest = drawn.pool.shrink(group.case, fails, self._budget.shrink_seconds)
+        # On fresh ranks, as `replay` will run it.
+        if smallest and (shown := self._examine(smallest, fresh=True).showing(group.signature)):
+            group.case, group.mismatch, group.shrunk = smallest, shown, True

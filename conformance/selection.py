@@ -1,0 +1,86 @@
+"""What a run is asked to do."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradoracle.backends.library import builtin_deviation_files
+from gradoracle.backends.loading import validate_spec
+from gradoracle.conformance.properties import all_properties
+from gradoracle.errors import BadInput, require_one_of
+from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, FAMILIES, ZERO_STAGES
+from gradoracle.verdict.deviations import Deviation, read_deviations
+
+_MOST_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Profile:
+    world_sizes: tuple[int, ...]
+    cases: Mapping[str, int]
+    """For each cell, by the variant's cost."""
+    shrink_seconds: float
+
+
+PROFILES = {
+    "quick": Profile((1, 2), {"light": 60, "medium": 14, "heavy": 8}, 10),
+    "standard": Profile((1, 2, 3, 4), {"light": 240, "medium": 40, "heavy": 24}, 15),
+    "release": Profile((1, 2, 3, 4, 8), {"light": 1500, "medium": 200, "heavy": 80}, 25),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """An empty filter selects everything."""
+
+    backends: tuple[str, ...] = ()
+    families: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    world_sizes: tuple[int, ...] = ()
+    zero_stages: tuple[int, ...] = ()
+    matching: tuple[str, ...] = ()
+    device: str = "cpu"
+    profile: str = "quick"
+    examples: int | None = None
+    seed: int = 0
+    known: tuple[Path, ...] = ()
+    no_known: bool = False
+    strict_range: bool = False
+    out: Path = Path(DEFAULT_OUT)
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        for spec in self.backends:
+            validate_spec(spec)
+        for family in self.families:
+            require_one_of("family", family, FAMILIES)
+        for dtype in self.dtypes:
+            require_one_of("dtype", dtype, DTYPES)
+        for stage in self.zero_stages:
+            require_one_of("ZeRO stage", stage, ZERO_STAGES)
+        require_one_of("profile", self.profile, PROFILES)
+        for size in self.world_sizes:
+            if not 1 <= size <= _MOST_RANKS:
+                raise BadInput(f"a world size must be from 1 to {_MOST_RANKS}, not {size}")
+        if self.examples is not None and self.examples < 1:
+            raise BadInput(f"the number of examples must be at least 1, not {self.examples}")
+        if not 0 < self.timeout <= 3000:
+            raise BadInput(f"the timeout must be above 0 and at most 3000 s, not {self.timeout}")
+        if not re.fullmatch("[a-z]+", self.device):
+            raise BadInput(f"the device must be a type such as cpu or cuda, not {self.device!r}")
+
+    @property
+    def effective_world_sizes(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.world_sizes))) or PROFILES[self.profile].world_sizes
+
+    def deviations(self) -> list[Deviation]:
+        """The entries in force. `no_known` drops the built-in ones, not the user's."""
+        builtin = [] if self.no_known else builtin_deviation_files()
+        deviations = read_deviations([*builtin, *self.known])
+        properties = all_properties()
+        for deviation in deviations:
+            path, stored = deviation.counterexample_path, deviation.counterexample
+            require_one_of(f"property in {path}:", stored.cell.property_id, properties)
+            stored.load_case(properties[stored.cell.property_id].operation.case_type, path)
+        return deviations

@@ -1,0 +1,165 @@
+"""A run inside pytest: workers check cells, and the controlling process writes the report."""
+
+import os
+import platform
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+import pytest
+
+from gradoracle.conformance.runner import Runner
+from gradoracle.conformance.selection import Selection
+from gradoracle.errors import BadInput, ExitStatus
+from gradoracle.reports.model import KnownDeviation, Report, Result, Run
+from gradoracle.reports.terminal import LiveProgress
+from gradoracle.reports.wording import headline
+
+RESULT_PROPERTY = "gradoracle"
+RECORDER_NAME = "gradoracle-recorder"
+
+_RUNNER = pytest.StashKey[Runner]()
+_SAVE_SECONDS = 5.0
+_PARENT_POLL_SECONDS = 0.2
+
+
+def selection_of(config: pytest.Config) -> Selection:
+    given = {f.name: config.getoption(f"gradoracle_{f.name}") for f in fields(Selection)}
+    chosen: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in given.items()
+        if value is not None
+    }
+    return Selection(**chosen)
+
+
+def runner_of(config: pytest.Config) -> Runner:
+    if _RUNNER not in config.stash:
+        worker = getattr(config, "workerinput", {}).get("workerid")
+        if worker:
+            threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+        config.stash[_RUNNER] = Runner(selection_of(config), worker or "main")
+        config.add_cleanup(config.stash[_RUNNER].close)
+    return config.stash[_RUNNER]
+
+
+def _exit_with_parent(parent: int) -> None:
+    # Left to xdist, an orphaned worker and its ranks would go on for many seconds.
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(ExitStatus.COULD_NOT_CHECK)
+
+
+class Recorder:
+    """The pytest plugin that gathers results, and sets the exit status."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+        self.progress: LiveProgress | None = None
+        self.bad_input: str | None = None
+        self.breakages: list[str] = []
+        self._entries = {d.entry.id: d.entry for d in selection.deviations()}
+        self._results: list[Result] = []
+        self._finished = False
+        self._started = datetime.now(UTC)
+        self._saved = 0.0
+        try:
+            (selection.out / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadInput(f"cannot write to {selection.out}: {error.strerror}") from error
+
+    def report(self) -> Report:
+        selection = self.selection
+        results = sorted(self._results, key=lambda result: result.id)
+        versions = {name: metadata.version(name) for name in ("gradoracle", "torch", "hypothesis")}
+        versions |= {"python": platform.python_version(), "numpy": metadata.version("numpy")}
+        versions |= {r.backend: r.backend_version for r in results if r.backend_version}
+        run = Run(
+            seed=selection.seed,
+            profile=selection.profile,
+            versions=versions,
+            hardware={
+                "system": platform.system(),
+                "machine": platform.machine(),
+                "cores": os.cpu_count(),
+                "device": selection.device,
+            },
+            examples=selection.examples,
+            strict_range=selection.strict_range,
+            started=self._started.isoformat(timespec="seconds"),
+            seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
+        )
+        named = {f.deviation for result in results for f in result.findings}
+        named |= {name for result in results for name in result.stale_deviations}
+        deviations = {
+            name: KnownDeviation.model_validate(entry, from_attributes=True)
+            for name, entry in self._entries.items()
+            if name in named
+        }
+        complete = self._finished and not self.breakages
+        return Report(complete=complete, runs=(run,), results=tuple(results), deviations=deviations)
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        return ExitStatus.BAD_INPUT if self.bad_input else self.report().exit_status
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._expect([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._expect(ids)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.breakages.append(report.longreprtext)
+
+    def pytest_internalerror(self, excrepr: object) -> None:
+        self.breakages.append(str(excrepr))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        data: Any = dict(report.user_properties).get(RESULT_PROPERTY)
+        if data is None:
+            if report.failed and is_cell(report.nodeid):
+                self.breakages.append(f"{report.nodeid}: {report.longreprtext}")
+        elif "bad_input" in data:
+            self.bad_input = data["bad_input"]
+        elif report.when == "call":
+            self._results.append(Result.model_validate(data))
+            if self.progress:
+                self.progress.advance(self._results[-1], self.selection.strict_range)
+            if time.monotonic() - self._saved > _SAVE_SECONDS:
+                self._save()
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if session.config.option.collectonly:
+            return
+        codes = pytest.ExitCode
+        ended = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
+        self._finished = ended and not (session.shouldstop or session.shouldfail)
+        if not self.bad_input:
+            self._save()
+        if self.exit_status != ExitStatus.CONFORMS:
+            session.exitstatus = int(self.exit_status)
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if not (config.option.collectonly or self.bad_input):
+            terminalreporter.write_sep("-", "gradoracle")
+            terminalreporter.write_line(headline(self.report()))
+            terminalreporter.write_line(f"report: {self.selection.out / 'report.json'}")
+
+    def _expect(self, nodeids: Sequence[str]) -> None:
+        if self.progress:
+            self.progress.expect(sum(map(is_cell, nodeids)))
+
+    def _save(self) -> None:
+        self.report().write(self.selection.out / "report.json")
+        self._saved = time.monotonic()
+
+
+def is_cell(nodeid: str) -> bool:
+    return "::test_cell[" in nodeid

@@ -1,0 +1,90 @@
+"""Run one case in one cell, and judge it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradoracle.backends.loading import Loaded
+from gradoracle.cases import Case, Cell, Variant
+from gradoracle.conformance.properties import Property
+from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.messages import Trouble
+from gradoracle.ranks.pool import RankPool
+from gradoracle.verdict.deviations import Entry
+from gradoracle.verdict.judge import Verdict
+from gradoracle.verdict.mismatch import WHOLE_RUN, Mismatch
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A cell, with all that is needed to run it."""
+
+    cell: Cell
+    checks: Property
+    spec: str
+    backend: Loaded
+    variant_index: int
+
+    @property
+    def variant(self) -> Variant:
+        return self.backend.variants[self.variant_index]
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    verdict: Verdict = field(default_factory=Verdict)
+    unexcused: tuple[Mismatch, ...] = ()
+    excused: tuple[tuple[Entry, Mismatch], ...] = ()
+    refusal: str | None = None
+    trouble: Trouble | None = None
+    notes: tuple[str, ...] = ()
+
+    def showing(self, signature: str) -> Mismatch | None:
+        return next((m for m in self.unexcused if signature in m.signatures), None)
+
+
+class Examiner:
+    def __init__(self, subject: Subject, ranks: RankPool, entries: Sequence[Entry] = ()) -> None:
+        self._subject = subject
+        self._ranks = ranks
+        self._judge = subject.checks.judge(subject.variant, subject.cell.dtype)
+        self.entries = list(entries)
+
+    def __call__(self, case: Case, *, fresh: bool = False) -> Trial:
+        subject = self._subject
+        if fresh:
+            self._ranks.restart()
+        outcome = self._ranks.run(
+            subject.spec, subject.variant_index, subject.cell.world_size, case
+        )
+        if not isinstance(outcome, Trouble):
+            notes = tuple(note for observation in outcome for note in observation.notes)
+            return self._sorted(case, self._judge(case, outcome), None, notes)
+        if outcome.kind == "unsupported":
+            return Trial(case, refusal=outcome.message)
+        if outcome.kind == "misbehaves":
+            raise CouldNotCheck(f"the adapter is at fault: {outcome.message}")
+        return self._sorted(case, Verdict((_as_mismatch(outcome),)), outcome, ())
+
+    def _sorted(
+        self, case: Case, verdict: Verdict, trouble: Trouble | None, notes: tuple[str, ...]
+    ) -> Trial:
+        unexcused, excused = [], []
+        for mismatch in verdict.mismatches:
+            requirement = self._subject.checks.requirement(mismatch.quantity)
+            entries = [e for e in self.entries if e.excuses(mismatch, requirement, case.traits)]
+            excused += [(entry, mismatch) for entry in entries]
+            if not entries:
+                unexcused.append(mismatch)
+        return Trial(case, verdict, tuple(unexcused), tuple(excused), None, trouble, notes)
+
+
+def _as_mismatch(trouble: Trouble) -> Mismatch:
+    kind = f"{trouble.kind} {trouble.exception}".strip()
+    return Mismatch(
+        output=WHOLE_RUN,
+        kinds=(kind,),
+        message=f"{kind}: {trouble.message}",
+        rank=trouble.rank,
+        traceback=trouble.traceback,
+    )

@@ -1,0 +1,1 @@
+"""The result model, and what is rendered from it."""

@@ -1,0 +1,3 @@
+from gradoracle.cli import main
+
+main()

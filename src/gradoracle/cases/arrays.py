@@ -1,0 +1,52 @@
+"""NumPy arrays as fields of a case, with a bit-exact JSON form."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
+
+Shape = tuple[int, ...]
+
+_NON_FINITE = ("inf", "-inf", "nan")
+
+
+def _to_json(array: NDArray[Any]) -> dict[str, Any]:
+    # The shortest decimal form of a float64 reads back as the same bits.
+    values = array.ravel().tolist()
+    if not np.isfinite(array).all():
+        values = [value if math.isfinite(value) else str(value) for value in values]
+    return {"shape": list(array.shape), "values": values}
+
+
+def _from_json(data: Any, dtype: type[np.float64 | np.int64]) -> NDArray[Any]:
+    match data:
+        case {"shape": list(shape), "values": list(values)}:
+            pass
+        case _:
+            raise ValueError('an array is written {"shape": [...], "values": [...]}')
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape} is not a shape")
+    if math.prod(shape) != len(values):
+        raise ValueError(f"shape {shape} does not hold {len(values)} values")
+    for value in values:
+        is_float = type(value) is float or value in _NON_FINITE
+        if not (type(value) is int or (is_float and dtype is np.float64)):
+            raise ValueError(f"{value!r} is not a value of {dtype.__name__}")
+    try:
+        return np.array(values, dtype=dtype).reshape(shape)
+    except OverflowError as error:
+        raise ValueError(f"a value is too large for {dtype.__name__}") from error
+
+
+Array = Annotated[
+    NDArray[np.float64],
+    PlainValidator(lambda data: _from_json(data, np.float64)),
+    PlainSerializer(_to_json),
+]
+IntArray = Annotated[
+    NDArray[np.int64],
+    PlainValidator(lambda data: _from_json(data, np.int64)),
+    PlainSerializer(_to_json),
+]

@@ -1,0 +1,43 @@
+"""A failing case on disk, with bit-exact values."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from gradoracle.cases.case import Case
+from gradoracle.cases.cell import Cell
+from gradoracle.cases.files import explain, read_json, write_text
+from gradoracle.errors import BadInput
+
+
+class Counterexample(BaseModel, frozen=True, extra="forbid"):
+    schema_version: int = Field(default=1, alias="schema")
+    cell: Cell
+    backend_version: str
+    signature: str
+    case: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_json(path, cls, "counterexample")
+
+    def load_case(self, case_type: type[Case], path: Path) -> Case:
+        try:
+            case = case_type.from_json(self.case)
+        except ValidationError as error:
+            raise BadInput(f"{path}: not a valid case: {explain(error)}") from error
+        if case.dtype != self.cell.dtype:
+            raise BadInput(f"{path}: the case is {case.dtype} but its cell is {self.cell.dtype}")
+        return case
+
+    def write_into(self, folder: Path) -> Path:
+        """Save under a name made from the content, so that no other case is overwritten."""
+        fields = self.model_dump(mode="json", by_alias=True)
+        lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.json"
+        write_text(path, text)
+        return path

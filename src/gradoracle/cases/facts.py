@@ -1,0 +1,132 @@
+"""What the specification leaves open for an operation, and what a backend declares about it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gradoracle.cases.arrays import Array
+from gradoracle.cases.case import Case, Scalar
+from gradoracle.cases.formats import FORMATS, Format, resolve_format
+from gradoracle.errors import BadInput, require_one_of
+from gradoracle.names import DTYPES
+
+Cost = Literal["light", "medium", "heavy"]
+
+
+@dataclass(frozen=True)
+class Only:
+    """The values of a choice that a variant can run, and why it cannot run the others."""
+
+    values: tuple[Scalar, ...]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """One way in which a backend carries out one operation. It holds facts, never tolerances."""
+
+    name: str
+    operation: str
+    run: Callable[[Any, Any], Any] | None = None
+    """`(case, context) -> observation`. By default, the backend's method named `operation`."""
+    prepare: Callable[[Any], None] | None = None
+    """`(context) -> None`, for slow set-up such as a build. It may raise `Unsupported`."""
+    zero_stage: int | None = None
+    min_ranks: int = 1
+    max_ranks: int | None = 1
+    gaps: Mapping[str, str] = field(default_factory=dict)
+    """Why a dtype or a device cannot run, by its name."""
+    limits: Mapping[str, Only] = field(default_factory=dict)
+    """Restrictions on the operation's choices."""
+    unobserved: Mapping[str, str] = field(default_factory=dict)
+    """Why the library does not expose a quantity, by its name."""
+    options: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+    """Library settings to generate, the plainest value first. Repeat a value to favour it."""
+    conventions: Mapping[str, Scalar] = field(default_factory=dict)
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """The format of each of the operation's roles, where it is finer than the weakest allowed."""
+    cost: Cost = "light"
+    """One case takes about 1 ms, 30 ms or 300 ms. Profiles set their number of cases by it."""
+    dtypes: tuple[str, ...] = DTYPES
+    """Lets several entries of one name state different facts for different dtypes."""
+
+    def runs_on(self, world_size: int) -> bool:
+        return self.min_ranks <= world_size <= (self.max_ranks or world_size)
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A documented point on which correct libraries differ. The first value is the default."""
+
+    values: tuple[Scalar, ...]
+    departures: Mapping[Scalar, str] = field(default_factory=dict)
+    """How a value departs from the plain mathematical result, for the report."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """All that an oracle may know beside the case."""
+
+    conventions: Mapping[str, Scalar] = field(default_factory=dict)
+    witnesses: Sequence[Mapping[str, Array]] = ()
+    """One mapping for each rank."""
+
+    def number(self, convention: str) -> float:
+        value = self.conventions[convention]
+        assert value is not None
+        return float(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """A contract between adapters and an oracle."""
+
+    name: str
+    case_type: type[Case]
+    choices: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+    """Features of a case that a variant may limit, the plainest value first."""
+    conventions: Mapping[str, Convention] = field(default_factory=dict)
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """The weakest format allowed for each role, beside `store` (cell) and `accumulate` (wide)."""
+
+    @property
+    def weakest_formats(self) -> dict[str, str]:
+        return {"store": "cell", "accumulate": "wide", **self.formats}
+
+    def formats_of(self, variant: Variant, dtype: str) -> dict[str, Format]:
+        """The declared formats. One weaker than allowed earns no extra allowance."""
+        resolved = {}
+        for role, weakest in self.weakest_formats.items():
+            candidates = (variant.formats.get(role, weakest), weakest)
+            formats = (resolve_format(candidate, dtype) for candidate in candidates)
+            resolved[role] = max(formats, key=lambda found: found.precision)
+        return resolved
+
+    def conventions_of(self, variant: Variant) -> dict[str, Scalar]:
+        defaults = {name: convention.values[0] for name, convention in self.conventions.items()}
+        return defaults | dict(variant.conventions)
+
+    def choices_of(self, variant: Variant) -> dict[str, tuple[Scalar, ...]]:
+        return {
+            name: tuple(
+                value
+                for value in values
+                if name not in variant.limits or value in variant.limits[name].values
+            )
+            for name, values in self.choices.items()
+        }
+
+    def validate(self, variant: Variant) -> None:
+        """Raise `BadInput` if the variant declares something that this operation does not have."""
+        for name, value in variant.conventions.items():
+            require_one_of("convention", name, self.conventions)
+            require_one_of(f"value of convention {name}", value, self.conventions[name].values)
+        for role, declared in variant.formats.items():
+            require_one_of("role", role, self.weakest_formats)
+            require_one_of("format", declared, ["cell", "wide", *FORMATS])
+        for name, only in variant.limits.items():
+            require_one_of("choice", name, self.choices)
+            if not only.values:
+                raise BadInput(f"the limit on {name} leaves no value")
+            for value in only.values:
+                require_one_of(f"value of choice {name}", value, dict.fromkeys(self.choices[name]))

@@ -1,0 +1,78 @@
+"""Reading and writing data files. Nothing in them is ever evaluated or imported."""
+
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gradoracle.errors import BadInput
+
+MAX_FILE_BYTES = 256 * 2**20
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, whatever its BOM and line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
+
+
+def read_json(path: Path, model: type[ModelT], kind: str) -> ModelT:
+    return _read(path, model, kind, json.loads, "JSON")
+
+
+def read_toml(path: Path, model: type[ModelT], kind: str) -> ModelT:
+    return _read(path, model, kind, tomllib.loads, "TOML")
+
+
+def _read(
+    path: Path, model: type[ModelT], kind: str, parse: Callable[[str], Any], syntax: str
+) -> ModelT:
+    try:
+        data = parse(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not valid {syntax}, or cut short: {error}") from error
+    version = data.get("schema") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise BadInput(f"{path}: not a gradoracle {kind}: it has no `schema` number")
+    newest = model.model_fields["schema_version"].default
+    if version > newest:
+        raise BadInput(
+            f"{path}: its schema {version} is newer than this gradoracle reads ({newest}); "
+            "upgrade gradoracle"
+        )
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise BadInput(f"{path}: not a valid {kind}: {explain(error)}") from error
+
+
+def explain(error: ValidationError) -> str:
+    """The first few problems, on one line."""
+    problems = [f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors()]
+    more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
+    return "; ".join(problems[:3]) + more
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step, so that an interrupted run never leaves half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)

@@ -1,0 +1,139 @@
+"""The command line. Each command imports what it needs, so that `--help` is instant."""
+
+import sys
+import traceback
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from gradoracle.errors import BadInput, CouldNotCheck, ExitStatus
+from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, FAMILIES
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog="Exit status: 0 conforms, 1 a failure, 2 bad usage or input, 3 could not check.",
+)
+
+Backends = Annotated[
+    list[str] | None,
+    Option("--backend", help="A built-in name, FILE.py:OBJECT or MODULE:OBJECT. Repeatable."),
+]
+Timeout = Annotated[float, Option(help="Seconds after which a case counts as a hang.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gradoracle {metadata.version('gradoracle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Check that a training stack computes the right gradient."""
+
+
+@app.command()
+def run(
+    backend: Backends = None,
+    family: Annotated[list[str] | None, Option(help=f"{', '.join(FAMILIES)}.")] = None,
+    dtype: Annotated[list[str] | None, Option(help=f"{', '.join(DTYPES)}.")] = None,
+    world_size: Annotated[
+        list[int] | None, Option(help="Ranks, in place of the profile's.")
+    ] = None,
+    zero_stage: Annotated[list[int] | None, Option(help="Only cells at this ZeRO stage.")] = None,
+    match: Annotated[list[str] | None, Option(help="Only cells whose id has this text.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda or another device type of torch.")] = "cpu",
+    profile: Annotated[str, Option(help="quick, standard or release.")] = "quick",
+    examples: Annotated[int | None, Option(help="Cases per cell, not the profile's.")] = None,
+    seed: Annotated[int, Option(help="Another seed gives other cases.")] = 0,
+    known: Annotated[list[Path] | None, Option(help="A file of your own deviations.")] = None,
+    no_known: Annotated[bool, Option("--no-known", help="Drop the built-in deviations.")] = False,
+    strict_range: Annotated[
+        bool, Option("--strict-range", help="Let range requirements fail the run.")
+    ] = False,
+    out: Annotated[Path, Option(help="The folder for the report.")] = Path(DEFAULT_OUT),
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    workers: Annotated[
+        int | None, Option("-n", "--workers", min=0, help="Cells to check at once.")
+    ] = None,
+) -> None:
+    """Check backends against the oracles; by default, all that are installed.
+
+    Each filter can be given several times.
+    """
+    from gradoracle import front
+    from gradoracle.conformance.selection import Selection
+
+    selection = Selection(
+        backends=tuple(backend or ()),
+        families=tuple(family or ()),
+        dtypes=tuple(dtype or ()),
+        world_sizes=tuple(world_size or ()),
+        zero_stages=tuple(zero_stage or ()),
+        matching=tuple(match or ()),
+        device=device,
+        profile=profile,
+        examples=examples,
+        seed=seed,
+        known=tuple(known or ()),
+        no_known=no_known,
+        strict_range=strict_range,
+        out=out,
+        timeout=timeout,
+    )
+    raise typer.Exit(front.run(selection, workers))
+
+
+@app.command()
+def replay(
+    counterexample: Annotated[Path, Argument(help="A file from a report's cases folder.")],
+    backend: Backends = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Run one stored case again. Exits 1 while it fails, known or not."""
+    from gradoracle.conformance.replay import replay as replay_case
+    from gradoracle.reports.wording import failure_text, printable
+
+    result = replay_case(counterexample, backend or (), timeout)
+    for finding in result.findings:
+        print(failure_text(result, finding, None))
+        print(printable(f"{finding.signature} on {result.backend} {result.backend_version}"))
+        raise typer.Exit(ExitStatus.FAILED)
+    print(printable(f"PASS {result.id} on {result.backend} {result.backend_version}"))
+
+
+@app.command("list")
+def list_(backend: Backends = None) -> None:
+    """Show the backends, and the properties that each can be checked on."""
+    from gradoracle.listing import print_listing
+
+    print_listing(backend or ())
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradoracle")
+    except BadInput as error:
+        _fail(f"error: {error}", ExitStatus.BAD_INPUT)
+    except CouldNotCheck as error:
+        _fail(f"could not check: {error}", ExitStatus.COULD_NOT_CHECK)
+    except Exception:
+        # Python's own status for this is 1, which would blame the backend.
+        _fail(f"gradoracle broke:\n{traceback.format_exc()}", ExitStatus.COULD_NOT_CHECK)
+
+
+def _fail(message: str, status: ExitStatus) -> None:
+    from gradoracle.reports.wording import printable
+
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,68 @@
+"""`gradoracle run`: start pytest on the suite, shut off from the user's own pytest set-up."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from gradoracle.conformance.selection import Selection
+from gradoracle.conformance.session import Recorder
+from gradoracle.errors import BadInput, ExitStatus
+from gradoracle.plugin import OPTIONS
+from gradoracle.reports.terminal import LiveProgress, plain_console, print_summary
+from gradoracle.reports.wording import printable
+
+_MOST_DEFAULT_WORKERS = 8
+
+
+def run(selection: Selection, workers: int | None) -> ExitStatus:
+    recorder = Recorder(selection)
+    workers = default_workers(selection) if workers is None else workers
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for inherited in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(inherited, None)
+    console = plain_console()
+    with tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch:
+        settings = Path(scratch, "pytest.ini")
+        settings.write_text("[pytest]\n")
+        arguments = [
+            *("--pyargs", "gradoracle.conformance.test_cells"),
+            *("-c", str(settings), "--noconftest", "--assert=plain", "--import-mode=importlib"),
+            *("-p", "gradoracle.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
+            *("-p", "no:terminal", "--capture=no"),
+            f"--numprocesses={workers if workers > 1 else 0}",
+            *_flags(selection),
+        ]
+        recorder.progress = LiveProgress(console)
+        try:
+            pytest.main(arguments, plugins=[recorder])
+        finally:
+            recorder.progress.stop()
+    if recorder.bad_input:
+        raise BadInput(recorder.bad_input)
+    for breakage in recorder.breakages:
+        plain_console(stderr=True).print(printable(f"gradoracle broke: {breakage}"))
+    print_summary(console, recorder.report(), selection.out)
+    return recorder.exit_status
+
+
+def default_workers(selection: Selection) -> int:
+    """As many as keep the cores busy. A second one runs while the first waits on its ranks."""
+    if selection.device != "cpu":
+        return 1
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    fitting = cores // max(selection.effective_world_sizes)
+    return min(max(fitting, 2), cores, _MOST_DEFAULT_WORKERS)
+
+
+def _flags(selection: Selection) -> Iterator[str]:
+    for name, (flag, _) in OPTIONS.items():
+        value = getattr(selection, name)
+        if value is True:
+            yield f"--gradoracle-{flag}"
+        elif value is not None and value is not False:
+            values = value if isinstance(value, tuple) else (value,)
+            yield from (f"--gradoracle-{flag}={each}" for each in values)

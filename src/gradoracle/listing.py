@@ -1,0 +1,58 @@
+"""`gradoracle list`: what can be checked on this machine."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from gradoracle.backends.library import library_names
+from gradoracle.backends.loading import Loaded
+from gradoracle.conformance.plan import load_backend
+from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.selection import PROFILES, Selection
+from gradoracle.errors import CouldNotCheck
+from gradoracle.names import DTYPES
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.terminal import plain_console
+from gradoracle.reports.wording import printable
+
+
+def print_listing(specs: Sequence[str]) -> None:
+    selection = Selection(backends=tuple(specs))
+    backends = Table("backend", "state", box=box.SIMPLE_HEAD, pad_edge=False)
+    loaded = []
+    with (
+        tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch,
+        closing(RankPool("cpu", Path(scratch, "ranks.log"), selection.timeout)) as ranks,
+    ):
+        for spec in specs or library_names():
+            try:
+                loaded.append(load_backend(spec, ranks))
+                backends.add_row(loaded[-1].name, printable(loaded[-1].version))
+            except CouldNotCheck as error:
+                backends.add_row(printable(spec), printable(str(error)))
+    console = plain_console()
+    console.print(backends, _properties(loaded), soft_wrap=False)
+    console.print(f"dtypes    {', '.join(DTYPES)}\nprofiles  {', '.join(PROFILES)}")
+
+
+def _properties(backends: Sequence[Loaded]) -> Table:
+    table = Table("property", "requirements", "variants", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for checks in all_properties().values():
+        names: dict[str, dict[str, None]] = defaultdict(dict)
+        for backend in backends:
+            for variant in backend.variants:
+                if variant.operation == checks.operation.name:
+                    names[backend.name][variant.name] = None
+        requirements = " ".join(dict.fromkeys(checks.requires.values()))
+        table.add_row(
+            checks.id,
+            requirements + (" (range)" if checks.level == "range" else ""),
+            "\n".join(f"{name}: {', '.join(variants)}" for name, variants in names.items()),
+        )
+    return table

@@ -1,0 +1,22 @@
+"""The fixed vocabulary. It imports nothing heavy, so `--help` and pytest's start-up can use it."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+FAMILIES = ("projection", "normalization", "tiling", "clipping", "kfac", "accumulation")
+DTYPES = ("float64", "float32", "bfloat16", "float16")
+ZERO_STAGES = (0, 1, 2, 3)
+
+DEFAULT_OUT = "gradoracle-report"
+DEFAULT_TIMEOUT = 60.0
+
+
+def families_in(package: str) -> list[str]:
+    """The families for which `package` has a module."""
+    return [family for family in FAMILIES if find_spec(f"{package}.{family}")]
+
+
+def family_modules(package: str) -> list[ModuleType]:
+    """Import each family's module in `package`. Adding the file is all that registers it."""
+    return [import_module(f"{package}.{family}") for family in families_in(package)]

@@ -1,0 +1,101 @@
+"""The driver's handle on the host process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any
+
+from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.messages import Seat
+
+SETUP_TIMEOUT = 900.0
+"""Seconds allowed for an import, a rendezvous or a build."""
+
+
+class Launcher:
+    def __init__(self, device: str, log: Path) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="gradoracle-"))
+        self._log = log
+        self._host, theirs = Pipe()
+        watched, self._lifeline = os.pipe()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        arguments = [str(theirs.fileno()), str(watched), device, str(self.scratch)]
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "gradoracle.ranks.host", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_environment(device),
+                pass_fds=(theirs.fileno(), watched),
+                start_new_session=True,
+            )
+        theirs.close()
+        os.close(watched)
+
+    @property
+    def alive(self) -> bool:
+        return not self._host.closed and self._process.poll() is None
+
+    def ask(self, request: object, handle: int | None = None) -> Any:
+        try:
+            self._host.send(request)
+            if handle is not None:
+                send_handle(self._host, handle, self._process.pid)
+            if not self._host.poll(SETUP_TIMEOUT):
+                raise TimeoutError
+            answer = self._host.recv()
+        except (EOFError, OSError) as error:
+            self.close()
+            fate = "hung" if isinstance(error, TimeoutError) else "died"
+            raise CouldNotCheck(f"the process that imports it {fate}; see {self._log}") from error
+        except BaseException:
+            # After an interrupt, a late answer would be taken for that of the next request.
+            self.close()
+            raise
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def start_rank(self, seat: Seat) -> tuple[int, Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            pid = self.ask(seat, theirs.fileno())
+        ours.send(seat)
+        return pid, ours
+
+    def close(self) -> None:
+        if self._host.closed:
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._host.close()
+        os.close(self._lifeline)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _environment(device: str) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = dict(
+        os.environ,
+        GRADORACLE_DEVICE=device,
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="29500",  # Libraries expect one; the ranks meet through a file.
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+        OMP_NUM_THREADS="1",
+        OPENBLAS_NUM_THREADS="1",
+        MKL_NUM_THREADS="1",
+    )
+    if device == "cpu":
+        # Libraries move to a GPU on their own when they see one.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment

@@ -1,0 +1,69 @@
+"""The driver's way to run a case: it keeps one host and one group, and restarts them."""
+
+from pathlib import Path
+
+from gradoracle.backends.loading import Loaded
+from gradoracle.cases import Case, Observation
+from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.group import Group
+from gradoracle.ranks.launcher import SETUP_TIMEOUT, Launcher
+from gradoracle.ranks.messages import CountDevices, Job, Load, Trouble
+
+
+class RankPool:
+    def __init__(self, device: str, log: Path, timeout: float) -> None:
+        self._device = device
+        self._log = log
+        self._timeout = timeout
+        self._launcher: Launcher | None = None
+        self._group: Group | None = None
+        self._group_key = ("", 0)
+        self._prepared: set[int] = set()
+
+    def load(self, spec: str) -> Loaded:
+        """A backend's facts. Raises `CouldNotCheck` if it does not import."""
+        loaded: Loaded = self._host().ask(Load(spec))
+        return loaded
+
+    def device_count(self) -> int:
+        return int(self._host().ask(CountDevices()))
+
+    def run(
+        self, spec: str, variant: int, world_size: int, case: Case
+    ) -> list[Observation] | Trouble:
+        """Each rank's observation of a case, or what kept the first of them from making one."""
+        group = self._group_for(spec, world_size)
+        if variant not in self._prepared:
+            outcome = group.run(Job(variant, None), SETUP_TIMEOUT)
+            if isinstance(outcome, Trouble):
+                if outcome.kind == "unsupported":
+                    return outcome
+                raise CouldNotCheck(f"the adapter's set-up {outcome.kind}: {outcome.message}")
+            self._prepared.add(variant)
+        return group.run(Job(variant, case), self._timeout)
+
+    def restart(self) -> None:
+        """Give the next case ranks that have run nothing."""
+        if self._group:
+            self._group.close()
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        self.restart()
+
+    def _host(self) -> Launcher:
+        if not (self._launcher and self._launcher.alive):
+            self.close()
+            self._launcher = Launcher(self._device, self._log)
+        return self._launcher
+
+    def _group_for(self, spec: str, world_size: int) -> Group:
+        launcher = self._host()
+        if not self._group or self._group.closed or self._group_key != (spec, world_size):
+            self.restart()
+            self.load(spec)
+            self._group = Group(launcher, spec, world_size, self._device)
+            self._group_key = (spec, world_size)
+            self._prepared.clear()
+        return self._group

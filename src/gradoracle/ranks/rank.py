@@ -1,0 +1,121 @@
+"""One rank: join the group, then run cases until the driver goes away."""
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradoracle.backends import Context
+from gradoracle.backends.loading import load
+from gradoracle.backends.tensors import snapshot
+from gradoracle.cases import Observation, Variant
+from gradoracle.errors import Unsupported
+from gradoracle.ranks.messages import Job, Seat, Trouble
+
+# Longer than any watchdog, so that a stuck collective is always seen as a hang.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+
+
+def serve(driver: Connection) -> None:
+    seat: Seat = driver.recv()
+    last_words = seat.traceback_file.open("w")
+    faulthandler.enable(last_words, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, last_words, all_threads=False)
+    try:
+        context = _join(seat)
+        variants = load(seat.spec).variants
+    except Exception as error:
+        driver.send(_raised(error, seat.rank))
+        return
+    driver.send(Observation({}))
+    while True:
+        try:
+            job: Job = driver.recv()
+        except EOFError:
+            return
+        driver.send(perform(variants[job.variant], job, context))
+
+
+def perform(variant: Variant, job: Job, context: Context) -> Observation | Trouble:
+    context = replace(context, zero_stage=variant.zero_stage)
+    assert variant.run is not None
+    try:
+        if job.case is None:
+            if variant.prepare:
+                variant.prepare(context)
+            return Observation({})
+        # A library's own random choices must be the same when the case is replayed.
+        torch.default_generator.manual_seed(0)
+        if context.device != "cpu":
+            torch.manual_seed(0)
+        returned = variant.run(job.case, context)
+    except Unsupported as reason:
+        return Trouble("unsupported", str(reason), context.rank)
+    except Exception as error:
+        return _raised(error, context.rank)
+    try:
+        return _portable(returned)
+    except (TypeError, ValueError) as error:
+        return Trouble("misbehaves", f"{variant.operation}: {error}", context.rank)
+
+
+def _join(seat: Seat) -> Context:
+    os.environ.update(
+        RANK=str(seat.rank),
+        LOCAL_RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.world_size),
+        LOCAL_WORLD_SIZE=str(seat.world_size),
+    )
+    device = seat.device
+    if device != "cpu":
+        torch.accelerator.set_device_index(seat.rank)
+        device = f"{device}:{seat.rank}"
+    dist.init_process_group(
+        dist.Backend.default_device_backend_map[seat.device],
+        init_method=(seat.folder / "store").as_uri(),
+        rank=seat.rank,
+        world_size=seat.world_size,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+    group = dist.group.WORLD
+    return Context(device=device, rank=seat.rank, world_size=seat.world_size, group=group)
+
+
+def _portable(returned: object) -> Observation:
+    if isinstance(returned, Mapping):
+        returned = Observation(returned)
+    if not isinstance(returned, Observation):
+        raise TypeError(
+            f"it returned {type(returned).__name__}; return an Observation, or a dict from "
+            "output names to tensors"
+        )
+    notes = tuple(map(str, returned.notes))
+    return Observation(_arrays(returned.outputs), _arrays(returned.witnesses), notes)
+
+
+def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    arrays = {str(name): snapshot(value) for name, value in values.items()}
+    for name, array in arrays.items():
+        if array is not None and array.dtype.kind in "OSUc":
+            raise TypeError(f"{name} must be a real tensor, array, number or None")
+    return arrays
+
+
+def _raised(error: Exception, rank: int) -> Trouble:
+    text = "".join(traceback.format_exception(error))
+    print(text, file=sys.stderr, flush=True)
+    message = str(error).strip().partition("\n")[0]
+    return Trouble("raises", message, rank, type(error).__name__, text)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

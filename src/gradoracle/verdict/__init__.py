@@ -1,0 +1,1 @@
+"""Comparison with the oracle, diagnosis, and known deviations."""

@@ -1,0 +1,167 @@
+"""Compare what the ranks observed with what the oracle expects."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gradoracle.cases import FORMATS, Array, Case, Facts, Format, Observation, Scalar, quantity_of
+from gradoracle.oracle.expected import BadWitness, Oracle, Suspect
+from gradoracle.verdict.allowance import Expectation, Target, expectations
+from gradoracle.verdict.diagnosis import likenesses
+from gradoracle.verdict.mismatch import Mismatch
+
+
+@dataclass(frozen=True)
+class Verdict:
+    mismatches: tuple[Mismatch, ...] = ()
+    weak: bool = False
+    """Zeros would have passed, so a pass is no evidence."""
+    worst_ratio: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judge:
+    """Judges the cases of one cell."""
+
+    oracle: Oracle
+    formats: Mapping[str, Format]
+    conventions: Mapping[str, Scalar] = field(default_factory=dict)
+    suspects: Sequence[Suspect] = ()
+    evidence: Collection[str] = ()
+    """The quantities that decide whether a case is weak; all of them if empty."""
+    keeps_dtype: Collection[str] = ()
+    unobserved: Collection[str] = ()
+
+    def __call__(self, case: Case, observations: Sequence[Observation]) -> Verdict:
+        witnesses = [
+            {name: _as_float64(value) for name, value in seen.witnesses.items()}
+            for seen in observations
+        ]
+        facts = Facts(conventions=self.conventions, witnesses=witnesses)
+
+        @cache
+        def expect(oracle: Oracle) -> dict[str, Expectation]:
+            return expectations(oracle, case, facts, self.formats, len(observations))
+
+        try:
+            everything = expect(self.oracle)
+        except BadWitness as error:
+            bad = Mismatch(output=error.quantity, kinds=("bad witness",), message=str(error))
+            return Verdict((bad,))
+        expected = {
+            name: expectation
+            for name, expectation in everything.items()
+            if quantity_of(name) not in self.unobserved
+        }
+
+        def suspects_for(name: str, rank: int) -> Iterator[tuple[Suspect, Target]]:
+            for suspect in self.suspects:
+                predicted = expect(suspect.predict).get(name)
+                if predicted and (target := predicted.targets[rank]):
+                    yield suspect, target
+
+        mismatches, worst = [], 0.0
+        for name, expectation in expected.items():
+            found = []
+            for rank, target in enumerate(expectation.targets):
+                if target is None:
+                    continue
+                outputs = observations[rank].outputs
+                if malformed := self._malformed(case, name, outputs, target):
+                    kind, message = malformed
+                    found.append(Mismatch(output=name, kinds=(kind,), message=message, rank=rank))
+                elif outputs[name] is not None:
+                    observed = _as_float64(outputs[name])
+                    ratio = target.ratio(observed)
+                    worst = max(worst, ratio)
+                    if ratio > 1:
+                        suspects = list(suspects_for(name, rank))
+                        found.append(_wrong(case, name, rank, observed, target, suspects))
+            if not found and expectation.replicated and expectation.targets[0]:
+                found.extend(_disagreements(name, observations))
+            mismatches += found
+        mismatches.extend(_unexpected(everything, observations))
+        return Verdict(tuple(mismatches), self._is_weak(expected), worst)
+
+    def _malformed(
+        self, case: Case, name: str, outputs: Mapping[str, Any], target: Target
+    ) -> tuple[str, str] | None:
+        observed = outputs.get(name)
+        if observed is None:
+            # Autograd says None for a gradient that nothing contributed to.
+            if name in outputs and not target.value.any():
+                return None
+            return "missing", f"expected {_preview(target.value)}, observed nothing"
+        if observed.shape != target.value.shape:
+            return "shape", f"expected shape {target.value.shape}, observed {observed.shape}"
+        if quantity_of(name) in self.keeps_dtype and observed.dtype.name != case.dtype:
+            return "dtype", f"expected dtype {case.dtype}, observed {observed.dtype.name}"
+        return None
+
+    def _is_weak(self, expected: Mapping[str, Expectation]) -> bool:
+        return all(
+            target.accepts(np.zeros(target.value.shape))
+            for name, expectation in expected.items()
+            if not self.evidence or quantity_of(name) in self.evidence
+            for target in expectation.targets
+            if target
+        )
+
+
+def _wrong(
+    case: Case,
+    name: str,
+    rank: int,
+    observed: Array,
+    target: Target,
+    suspects: Sequence[tuple[Suspect, Target]],
+) -> Mismatch:
+    underflow = FORMATS[case.dtype].smallest_subnormal
+    with np.errstate(all="ignore"):
+        found = list(likenesses(observed, target, case.factors(), suspects, underflow))
+    index = np.unravel_index(target.ratios(observed).argmax(), observed.shape)
+    where = f" at {list(map(int, index))}" if observed.size > 1 else ""
+    expected_text, observed_text = _told_apart(float(target.value[index]), float(observed[index]))
+    return Mismatch(
+        output=name,
+        kinds=tuple(likeness.kind for likeness in found),
+        message=f"expected {expected_text}, observed {observed_text}{where}",
+        rank=rank,
+        ratio=target.ratio(observed),
+        looks_like=found[0].looks_like,
+    )
+
+
+def _disagreements(name: str, observations: Sequence[Observation]) -> Iterator[Mismatch]:
+    held = [(rank, seen.outputs[name]) for rank, seen in enumerate(observations)]
+    values = [(rank, _as_float64(value)) for rank, value in held if value is not None]
+    for rank, value in values[1:]:
+        first_rank, first = values[0]
+        if not np.array_equal(first, value, equal_nan=True):
+            message = f"differs from rank {first_rank}'s by {np.abs(value - first).max():.3g}"
+            yield Mismatch(output=name, kinds=("ranks disagree",), message=message, rank=rank)
+
+
+def _unexpected(expected: Collection[str], seen: Sequence[Observation]) -> Iterator[Mismatch]:
+    for rank, observation in enumerate(seen):
+        for name in observation.outputs:
+            if name not in expected:
+                message = "the oracle expects no such output"
+                yield Mismatch(output=name, kinds=("unexpected",), message=message, rank=rank)
+
+
+def _as_float64(value: Any) -> Array:
+    return np.asarray(value).astype(np.float64)
+
+
+def _told_apart(first: float, second: float) -> tuple[str, str]:
+    digits = next((n for n in range(4, 16) if f"{first:.{n - 1}g}" != f"{second:.{n - 1}g}"), 17)
+    return f"{first:.{digits}g}", f"{second + 0:.{digits}g}"
+
+
+def _preview(values: Array) -> str:
+    shown = ", ".join(f"{value:.4g}" for value in values.ravel()[:3])
+    return shown if values.size == 1 else f"[{shown}{', …' if values.size > 3 else ''}]"

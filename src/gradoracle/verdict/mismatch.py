@@ -1,0 +1,33 @@
+"""One way in which one case went wrong."""
+
+from dataclasses import dataclass
+
+from gradoracle.cases import quantity_of
+
+WRONG_VALUES = "wrong values"
+WHOLE_RUN = "run"
+"""Stands for the output when a rank raises, crashes or hangs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mismatch:
+    output: str
+    kinds: tuple[str, ...]
+    """Every description that fits, the most telling first."""
+    message: str
+    rank: int = 0
+    ratio: float | None = None
+    looks_like: str | None = None
+    traceback: str | None = None
+
+    @property
+    def quantity(self) -> str:
+        return quantity_of(self.output)
+
+    @property
+    def signatures(self) -> tuple[str, ...]:
+        return tuple(f"{self.quantity}: {kind}" for kind in self.kinds)
+
+    @property
+    def signature(self) -> str:
+        return self.signatures[0]

@@ -1,0 +1,51 @@
+"""The cases that one cell can run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+
+from gradoracle.cases import FORMATS, DType, Format, Scalar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    dtype: DType = "float32"
+    world_size: int = 1
+    choices: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+    """The operation's choices, less those that the variant cannot run."""
+    options: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.dtype]
+
+    def choose(self, draw: st.DrawFn, name: str) -> Any:
+        return pick(draw, self.choices[name])
+
+    def draw_options(self, draw: st.DrawFn) -> dict[str, Scalar]:
+        return {name: pick(draw, values) for name, values in self.options.items()}
+
+
+def pick(draw: st.DrawFn, values: Sequence[T]) -> T:
+    """One of `values`, shrinking towards the first. Repeat a value to favour it."""
+    return values[draw(_positions(len(values)))] if len(values) > 1 else values[0]
+
+
+def between(draw: st.DrawFn, low: int, high: int) -> int:
+    """An integer from `low` to `high` inclusive, evenly, shrinking towards `low`."""
+    return pick(draw, range(low, high + 1))
+
+
+def sometimes(draw: st.DrawFn, one_in: int = 2) -> bool:
+    return between(draw, 1, one_in) == one_in
+
+
+@cache
+def _positions(count: int) -> st.SearchStrategy[int]:
+    # Cached, because building and validating a strategy costs more than drawing from it.
+    return st.sampled_from(range(count))
