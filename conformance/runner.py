@@ -8,9 +8,10 @@ from collections import Counter
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from gradoracle.conformance.plan import Planned, plan
+from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.results import searched_result
 from gradoracle.conformance.search import Budget, Search
-from gradoracle.conformance.selection import PROFILES, Selection
+from gradoracle.conformance.selection import Selection
 from gradoracle.conformance.trial import Examiner, Subject
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.pool import RankPool

@@ -101,6 +101,10 @@ class Search:
                 self._examine.entries.remove(deviation.entry)
             self._record(trial, None)
 
+    def replay_case(self, case: Case) -> None:
+        """Run a case from elsewhere, such as a baseline, as if it had been drawn."""
+        self._record(self._examine(case), None)
+
     def explore(self, seed: int) -> None:
         subject, budget, tally = self._subject, self._budget, self.tally
         space = subject.checks.space(subject.variant, subject.cell.dtype, subject.cell.world_size)

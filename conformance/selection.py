@@ -1,33 +1,18 @@
 """What a run is asked to do."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradoracle.backends.library import builtin_deviation_files
 from gradoracle.backends.loading import validate_spec
+from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.properties import all_properties
 from gradoracle.errors import BadInput, require_one_of
 from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, FAMILIES, ZERO_STAGES
 from gradoracle.verdict.deviations import Deviation, read_deviations
 
 _MOST_RANKS = 64
-
-
-@dataclass(frozen=True)
-class Profile:
-    world_sizes: tuple[int, ...]
-    cases: Mapping[str, int]
-    """For each cell, by the variant's cost."""
-    shrink_seconds: float
-
-
-PROFILES = {
-    "quick": Profile((1, 2), {"light": 60, "medium": 14, "heavy": 8}, 10),
-    "standard": Profile((1, 2, 3, 4), {"light": 240, "medium": 40, "heavy": 24}, 15),
-    "release": Profile((1, 2, 3, 4, 8), {"light": 1500, "medium": 200, "heavy": 80}, 25),
-}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ _LIMIT_RATIOS = (2.0, 0.5, 0.25, 0.8, 0.98, 1.0, 1.02, 1.25, 2.0**-8, 2.0**-12, 
 @st.composite
 def norm_clip_cases(draw: st.DrawFn, space: Space) -> NormClipCase:
     norm_type = space.choose(draw, "norm_type")
-    exponents = (0, 0, 3, -3, -8, -17, -20, -24)
+    exponents: tuple[int, ...] = (0, 0, 3, -3, -8, -17, -20, -24)
     if space.dtype != "float16":
         exponents += (12, 24, 40, -13, -30, -40)
     gradients = _draw_gradients(draw, space, 2.0 ** pick(draw, exponents))

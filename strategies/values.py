@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from hypothesis import strategies as st
+from numpy.typing import ArrayLike
 
 from gradoracle.cases import Array, Format, Shape
 from gradoracle.strategies.space import between, pick
@@ -30,9 +31,9 @@ class Filler:
     def __call__(self, shape: Shape, scale: float = 1.0) -> Array:
         """Values times `scale`, rounded to the format."""
         self._calls += 1
-        return self._held.round(self._unit(math.prod(shape)).reshape(shape) * scale)
+        return self._held.round(np.reshape(self._unit(math.prod(shape)), shape) * scale)
 
-    def _unit(self, size: int) -> Array:
+    def _unit(self, size: int) -> ArrayLike:
         random = self.random
         match self.pattern:
             case "counting":

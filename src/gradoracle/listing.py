@@ -12,8 +12,9 @@ from rich.table import Table
 from gradoracle.backends.library import library_names
 from gradoracle.backends.loading import Loaded
 from gradoracle.conformance.plan import load_backend
+from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.properties import all_properties
-from gradoracle.conformance.selection import PROFILES, Selection
+from gradoracle.conformance.selection import Selection
 from gradoracle.errors import CouldNotCheck
 from gradoracle.names import DTYPES
 from gradoracle.ranks.pool import RankPool
