@@ -1,14 +1,15 @@
 """The contents of `report.json`."""
 
 import sys
-from pathlib import Path
+from collections import Counter
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from gradoracle.cases import Scalar
 from gradoracle.cases.files import read_json, write_text
-from gradoracle.errors import ExitStatus
+from gradoracle.errors import BadInput, ExitStatus
 
 Status = Literal["pass", "fail", "known", "unsupported", "not-run", "error"]
 Level = Literal["core", "range"]
@@ -16,7 +17,19 @@ Level = Literal["core", "range"]
 UNBOUNDED = sys.float_info.max
 """Stands for an infinite ratio, which JSON cannot hold."""
 
-Ratio = Annotated[float, AfterValidator(lambda ratio: min(ratio, UNBOUNDED))]
+Ratio = Annotated[float, Field(ge=0), AfterValidator(lambda ratio: min(ratio, UNBOUNDED))]
+Count = Annotated[int, Field(ge=0, le=2**53)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class ErrorMap(BaseModel, frozen=True):
+    """Where in a tensor the error lies."""
+
+    shape: tuple[Count, ...]
+    wrong: Count
+    """How many elements exceed their allowance."""
+    ratios: tuple[tuple[Ratio, ...], ...]
+    """The tensor as a matrix, last axis across. Each entry is the worst ratio of a block."""
 
 
 class Finding(BaseModel, frozen=True):
@@ -28,7 +41,7 @@ class Finding(BaseModel, frozen=True):
     counterexample: str
     """A path relative to the report's folder."""
     deviation: str | None = None
-    cases: int = 1
+    cases: Count = 1
     case: str = ""
     traits: tuple[str, ...] = ()
     shrunk: bool = False
@@ -40,6 +53,7 @@ class Finding(BaseModel, frozen=True):
     ratio: Ratio | None = None
     looks_like: str | None = None
     traceback: str | None = None
+    error_map: ErrorMap | None = None
 
 
 class Result(BaseModel, frozen=True):
@@ -56,14 +70,14 @@ class Result(BaseModel, frozen=True):
     level: Level = "core"
     status: Status
     reason: str | None = None
-    cases: int = 0
-    weak_cases: int = 0
-    excused_cases: int = 0
-    passed_cases: int = 0
+    cases: Count = 0
+    weak_cases: Count = 0
+    excused_cases: Count = 0
+    passed_cases: Count = 0
     """Those that passed and were not weak."""
     refused_cases: dict[str, int] = {}
     """Cases that the library refused, by its reason. They are not among `cases`."""
-    seconds: float = 0.0
+    seconds: Seconds = 0.0
     worst_ratio: Ratio | None = None
     """The largest error ÷ allowance, leaving out excused cases."""
     findings: tuple[Finding, ...] = ()
@@ -76,10 +90,33 @@ class Result(BaseModel, frozen=True):
     traits_not_reached: tuple[str, ...] = ()
     conventions: dict[str, Scalar] = {}
     formats: dict[str, str] = {}
+    """As declared, even where the specification allows nothing so weak."""
     gaps: dict[str, str] = {}
     """Choices that were not generated and quantities that were not observed, with the reason."""
     notes: tuple[str, ...] = ()
     stale_deviations: tuple[str, ...] = ()
+    deviations_in_force: tuple[str, ...] = ()
+    """Entries that cover this cell, whether or not a case met them."""
+    replayed: tuple[str, ...] = ()
+    """The file names of the baseline's counterexamples that were run again."""
+    code_digest: str | None = None
+    """Equal where the same code ran: the libraries, the adapter and gradoracle."""
+    runs: tuple[Count, ...] = ()
+    """Positions in the report's `runs`; empty means all."""
+
+    @property
+    def test(self) -> str:
+        """The property, as `family/name`."""
+        return self.id.partition("[")[0]
+
+    @property
+    def failures(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if not finding.known)
+
+    def stands_for(self, cell: "Result") -> bool:
+        """Whether this is the one result of a backend that did not load, in place of `cell`."""
+        place = (cell.backend, cell.family, cell.device)
+        return self.variant is None and (self.backend, self.family, self.device) == place
 
     @property
     def checked(self) -> bool:
@@ -95,6 +132,7 @@ class KnownDeviation(BaseModel, frozen=True):
     summary: str
     cause: str
     workaround: str
+    upstream: str | None = None
 
 
 class Run(BaseModel, frozen=True):
@@ -105,7 +143,9 @@ class Run(BaseModel, frozen=True):
     examples: int | None = None
     strict_range: bool = False
     started: str = ""
-    seconds: float = 0.0
+    seconds: Seconds = 0.0
+    cells_left: Count | None = None
+    """How many cells have no result yet; None before the cells are known."""
 
 
 class Report(BaseModel, frozen=True):
@@ -115,12 +155,40 @@ class Report(BaseModel, frozen=True):
     results: tuple[Result, ...]
     deviations: dict[str, KnownDeviation] = {}
 
+    @model_validator(mode="after")
+    def _holds_together(self) -> Self:
+        for name, uses in Counter(result.id for result in self.results).items():
+            if uses > 1:
+                raise ValueError(f"{uses} results have the id {name}")
+        for result in self.results:
+            if any(position >= len(self.runs) for position in result.runs):
+                raise ValueError(f"{result.id} refers to a run that is not there")
+        return self
+
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_json(path, cls, "report")
+        report = read_json(path, cls, "report")
+        for name in (f.counterexample for result in report.results for f in result.findings):
+            # Read as on Windows, where both kinds of slash separate.
+            stored = PureWindowsPath(name)
+            if stored.anchor or ".." in stored.parts or "\0" in name:
+                raise BadInput(f"{path}: the counterexample {name!r} is not inside its folder")
+        return report
 
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json(by_alias=True, indent=1) + "\n")
+
+    def runs_of(self, result: Result) -> tuple[Run, ...]:
+        return tuple(self.runs[position] for position in result.runs) or self.runs
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of all the runs. Where they differ, each is named."""
+        found: dict[str, dict[str, None]] = {}
+        for run in self.runs:
+            for name, version in run.versions.items():
+                found.setdefault(name, {})[version] = None
+        return {name: " and ".join(versions) for name, versions in found.items()}
 
     @property
     def strict_range(self) -> bool:

@@ -1,6 +1,5 @@
 """Live progress and the final summary, in a terminal or a CI log."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,11 +9,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from gradoracle.cases.case import counted
 from gradoracle.errors import ExitStatus
-from gradoracle.names import FAMILIES
-from gradoracle.reports.model import Finding, Report, Result
-from gradoracle.reports.wording import failure_text, headline, printable, shown_status, tally
+from gradoracle.reports import overview
+from gradoracle.reports.model import Report, Result
+from gradoracle.reports.wording import (
+    STALE_ADVICE,
+    counts_text,
+    failure_text,
+    headline,
+    printable,
+    run_text,
+    tally,
+)
 
 _STYLES = {
     "pass": "green",
@@ -60,7 +66,7 @@ class LiveProgress:
     def advance(self, result: Result, strict_range: bool) -> None:
         self._results.append(result)
         done = len(self._results)
-        counts = ", ".join(f"{n} {status}" for status, n in tally(self._results, strict_range))
+        counts = counts_text(self._results, strict_range)
         self._bar.update(self._task, completed=done, description=counts)
         step = max(_LOG_STEPS, self._total // _LOG_STEPS)
         if not self._console.is_terminal and done % step == 0:
@@ -78,14 +84,13 @@ def print_summary(console: Console, report: Report, folder: Path) -> None:
         console.print(block, end="\n\n")
     style = "bold green" if report.exit_status == ExitStatus.CONFORMS else "bold red"
     console.print(Text(headline(report), style))
-    for run in report.runs:
-        where = printable(str(folder / "report.json"))
-        console.print(f"profile {run.profile}, seed {run.seed}, {run.seconds:.0f} s; {where}")
+    runs = run_text(report.runs[0]) if len(report.runs) == 1 else f"{len(report.runs)} runs"
+    console.print(printable(f"{runs}; {folder / 'report.html'}"))
 
 
 def _matrix(report: Report) -> Table:
-    families = [name for name in FAMILIES if any(r.family == name for r in report.results)]
-    table = Table("backend", *families, box=box.SIMPLE_HEAD, pad_edge=False)
+    families = overview.families(report)
+    table = Table("backend", *map(printable, families), box=box.SIMPLE_HEAD, pad_edge=False)
     for backend in sorted({result.backend for result in report.results}):
         own = [result for result in report.results if result.backend == backend]
         entries = []
@@ -93,60 +98,39 @@ def _matrix(report: Report) -> Table:
             counts = tally([r for r in own if r.family == family], report.strict_range)
             parts = [Text(f"{count} {status}", _STYLES[status]) for status, count in counts]
             entries.append(Text("\n" if len(families) > 2 else ", ").join(parts) or Text("-"))
-        table.add_row(Text(printable(f"{backend} {own[0].backend_version or ''}")), *entries)
+        table.add_row(Text(printable(f"{backend} {report.versions.get(backend, '')}")), *entries)
     return table
 
 
 def _asides(report: Report) -> Iterator[Text]:
-    met: dict[str, list[tuple[Result, Finding]]] = defaultdict(list)
-    unchecked: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for result in report.results:
-        for finding in result.findings:
-            if finding.deviation:
-                met[finding.deviation].append((result, finding))
-        if result.reason and result.status != "unsupported":
-            label = "NOT RUN" if result.status == "not-run" else "ERROR"
-            unchecked[label, result.reason].append(result)
-    known = []
-    for name, pairs in sorted(met.items()):
-        excused, cases = sum(f.cases for _, f in pairs), sum(r.cases for r, _ in pairs)
-        share = f"{excused} of {cases} cases in {counted(len(pairs), 'cell')}"
-        known.append(_labelled("KNOWN", f"{name} ({share})", "yellow"))
-    for result in report.results:
-        for name in result.stale_deviations:
-            text = f"{name}: its counterexample no longer fails that way; update or remove it"
-            known.append(_labelled("STALE", text, "yellow"))
-    if known:
-        yield Text("\n").join(known)
-    for (label, reason), results in unchecked.items():
-        first = results[0]
-        more = f" and {counted(len(results) - 1, 'more cell')}" if len(results) > 1 else ""
-        subject = first.backend if first.variant is None else first.id + more
-        yield _labelled(
-            label, f"{subject}: {reason}", "bold magenta" if label == "ERROR" else "dim"
+    known = [
+        _labelled("KNOWN", f"{met.name} ({met.share})", "yellow")
+        for met in overview.deviations_met(report)
+    ]
+    for name in overview.stale_entries(report):
+        known.append(_labelled("STALE", f"{name}: {STALE_ADVICE}", "yellow"))
+    unchecked = [
+        _labelled(
+            group.status.upper().replace("-", " "),
+            f"{group.backend} {group.extent}: {group.reason}",
+            _STYLES[group.status],
         )
+        for group in overview.unchecked(report)
+        if group.status != "unsupported" or not any(r.checked for r in report.results)
+    ]
+    yield from (Text("\n").join(lines) for lines in (known, unchecked) if lines)
 
 
 def _failures(report: Report, folder: Path) -> Iterator[Text]:
-    """One block for each kind of failure; cells that fail alike are listed under the smallest."""
-    alike: dict[tuple[object, ...], list[tuple[Result, Finding]]] = defaultdict(list)
-    for result in report.results:
-        for finding in result.findings:
-            if not finding.known:
-                test = result.id.partition("[")[0]
-                key = (test, result.backend, result.variant, finding.signature)
-                alike[key].append((result, finding))
-    for pairs in alike.values():
-        result, finding = min(pairs, key=lambda p: (len(p[1].traits), p[0].world_size or 0))
-        status = shown_status(result, report.strict_range)
-        label = "FAIL" if status == "fail" else "RANGE"
-        block = Text(failure_text(result, finding, folder, label))
-        block.stylize(_STYLES[status], 0, len(label))
-        others = sorted({other.id for other, _ in pairs} - {result.id})
-        if others:
-            shown = " ".join("[" + other.partition(", ")[2] for other in others[:3])
+    # Those that fail the run come last, next to the verdict.
+    for failure in sorted(overview.failures(report), key=lambda found: found.status == "fail"):
+        label = "FAIL" if failure.status == "fail" else "RANGE"
+        block = Text(failure_text(failure.result, failure.finding, folder, label))
+        block.stylize(_STYLES[failure.status], 0, len(label))
+        if others := failure.others:
+            shown = " ".join("[" + other.id.partition(", ")[2] for other in others[:3])
             more = f" and {len(others) - 3} more" if len(others) > 3 else ""
-            block.append(f"\n  also in         {shown}{more}", "dim")
+            block.append(printable(f"\n  also in         {shown}{more}"), "dim")
         yield block
 
 

@@ -2,13 +2,15 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from gradoracle.cases.case import counted
 from gradoracle.errors import ExitStatus
-from gradoracle.reports.model import UNBOUNDED, Finding, Report, Result
+from gradoracle.reports.model import UNBOUNDED, Finding, Report, Result, Run
 
 STATUS_ORDER = ("fail", "range fail", "error", "known", "pass", "unsupported", "not-run")
+STALE_ADVICE = "its counterexample no longer fails that way; update or remove it"
 _TRACEBACK_LINES = 6
 
 
@@ -18,28 +20,44 @@ def shown_status(result: Result, strict_range: bool) -> str:
     return "range fail" if tolerated else result.status
 
 
-def tally(results: list[Result], strict_range: bool) -> list[tuple[str, int]]:
+def tally(results: Iterable[Result], strict_range: bool) -> list[tuple[str, int]]:
     counts = Counter(shown_status(result, strict_range) for result in results)
     return [(status, counts[status]) for status in STATUS_ORDER if counts[status]]
 
 
-def headline(report: Report) -> str:
-    results = list(report.results)
+def counts_text(results: Iterable[Result], strict_range: bool) -> str:
+    return ", ".join(f"{count} {status}" for status, count in tally(results, strict_range))
+
+
+def verdict(report: Report) -> str:
+    results = report.results
     if report.exit_status == ExitStatus.FAILED:
-        verdict = "FAILED"
+        words = "FAILED"
     elif report.exit_status == ExitStatus.CONFORMS:
         known = any(result.status == "known" for result in results)
-        verdict = "CONFORMS, with known deviations" if known else "CONFORMS"
+        words = "CONFORMS, with known deviations" if known else "CONFORMS"
     elif report.complete and not any(r.checked or r.status == "error" for r in results):
-        verdict = "COULD NOT CHECK, as the selection has nothing to run"
+        words = "COULD NOT CHECK, as the selection has nothing to run"
     else:
-        verdict = "COULD NOT CHECK"
-    if not report.complete:
-        verdict += " (the run is incomplete)"
-    if not results:
-        return verdict
-    counts = ", ".join(f"{count} {status}" for status, count in tally(results, report.strict_range))
-    return f"{verdict}: {counts}; {counted(sum(result.cases for result in results), 'case')}"
+        words = "COULD NOT CHECK"
+    if report.complete:
+        return words
+    left = sum(run.cells_left or 0 for run in report.runs)
+    short = f", {counted(left, 'cell')} short" if left else ""
+    return f"{words} (the run is incomplete{short})"
+
+
+def headline(report: Report) -> str:
+    if not report.results:
+        return verdict(report)
+    cases = counted(sum(result.cases for result in report.results), "case")
+    return f"{verdict(report)}: {counts_text(report.results, report.strict_range)}; {cases}"
+
+
+def run_text(run: Run) -> str:
+    examples = f", {counted(run.examples, 'case')} a cell" if run.examples else ""
+    strict = ", strict range" if run.strict_range else ""
+    return f"profile {run.profile}{examples}{strict}, seed {run.seed}, {run.seconds:.0f} s"
 
 
 def replay_command(result: Result, finding: Finding, folder: Path) -> str:
@@ -82,6 +100,8 @@ def failure_text(result: Result, finding: Finding, folder: Path | None, label: s
 
 def printable(text: str) -> str:
     """Make control characters visible, so that a backend's words cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

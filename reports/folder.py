@@ -1,0 +1,47 @@
+"""The folder that holds a report: `report.json`, and all that is rendered from it."""
+
+import os
+from pathlib import Path
+
+from gradoracle.cases.files import write_text
+from gradoracle.errors import BadInput
+from gradoracle.reports.html import render_html
+from gradoracle.reports.junit import render_junit
+from gradoracle.reports.markdown import render_markdown
+from gradoracle.reports.model import Report
+
+# GitHub drops a step's summary that is larger than 1 MiB.
+_SUMMARY_BYTES = 1_000_000
+
+
+def report_file(path: Path) -> Path:
+    """A folder stands for the report in it."""
+    return path / "report.json" if path.is_dir() else path
+
+
+def write_folder(report: Report, folder: Path) -> str:
+    """Write every format, and return the Markdown."""
+    markdown = render_markdown(report, folder)
+    try:
+        report.write(folder / "report.json")
+        write_text(folder / "report.md", markdown)
+        write_text(folder / "junit.xml", render_junit(report, folder))
+        write_text(folder / "report.html", render_html(report, folder))
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}") from error
+    return markdown
+
+
+def append_step_summary(markdown: str) -> str | None:
+    """Add to the page of a GitHub Actions job, if this is one. Returns a warning, or None."""
+    if not (target := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return None
+    try:
+        with Path(target).open("ab") as summary:
+            if summary.tell() + len(markdown.encode()) > _SUMMARY_BYTES:
+                verdict = markdown.partition("\n")[0]
+                markdown = f"{verdict}\n\nThe rest is too long for this page; see the job's log.\n"
+            summary.write(f"{markdown}\n".encode())
+    except OSError as error:
+        return f"cannot append to GITHUB_STEP_SUMMARY ({target}): {error.strerror}"
+    return None

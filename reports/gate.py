@@ -1,0 +1,239 @@
+"""The release gate: what changed between a baseline's report and a candidate's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from math import exp, lgamma
+from pathlib import PurePosixPath
+
+from gradoracle.cases import FORMATS
+from gradoracle.errors import ExitStatus
+from gradoracle.reports.model import Finding, Report, Result
+
+_MUCH_WORSE = 4.0
+_NOTICEABLE_RATIO = 0.1
+# Below this, another draw of cases does not explain why the baseline saw no failure.
+_LEAST_CHANCE = 1e-4
+
+
+class Kind(Enum):
+    """In the order in which they are shown."""
+
+    INCOMPLETE = "incomplete"
+    NEW_FAILURE = "new failure"
+    NEW_DEVIATION = "new deviation"
+    UNCHECKED = "no longer checked"
+    LOOSENED = "loosened format"
+    OTHER_CASES = "found by other cases"
+    LESS_ACCURATE = "less accurate"
+    DECLARATION = "declaration changed"
+    RECORDED = "now on record"
+    STALE = "stale deviation"
+    FIXED = "fixed"
+    NOT_SEEN = "not seen again"
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    detail: str
+    result: Result | None = None
+    finding: Finding | None = None
+    """The candidate's finding, if one is the cause."""
+    trips: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Report
+    candidate: Report
+    changes: tuple[Change, ...]
+    compared: int
+    """Cells that both reports checked."""
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        if any(change.trips for change in self.changes):
+            return ExitStatus.FAILED
+        return ExitStatus.CONFORMS if self.compared else ExitStatus.COULD_NOT_CHECK
+
+
+def compare(baseline: Report, candidate: Report) -> Comparison:
+    before = {result.id: result for result in baseline.results if result.checked}
+    after = {result.id: result for result in candidate.results}
+    changes = []
+    if not candidate.complete:
+        changes.append(Change(Kind.INCOMPLETE, "the candidate's run did not finish", trips=True))
+    if not baseline.complete:
+        changes.append(Change(Kind.INCOMPLETE, "the baseline's run did not finish"))
+    compared = 0
+    for name in sorted({*before, *after}):
+        old, new = before.get(name), after.get(name)
+        if old and not (new and new.checked):
+            changes.append(Change(Kind.UNCHECKED, _why_unchecked(old, candidate), old, trips=True))
+        elif new and new.checked:
+            compared += old is not None
+            changes += _Pair(baseline, candidate, old, new).changes()
+    order = list(Kind)
+    changes.sort(key=lambda change: (not change.trips, order.index(change.kind)))
+    return Comparison(baseline, candidate, tuple(changes), compared)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A cell that the candidate checked. `old` is None unless the baseline checked it too."""
+
+    baseline: Report
+    candidate: Report
+    old: Result | None
+    new: Result
+
+    def changes(self) -> Iterator[Change]:
+        yield from self._failures()
+        for name in self.new.stale_deviations:
+            yield Change(Kind.STALE, f"{name} no longer fails that way", self.new)
+        if self.old:
+            yield from self._deviations(self.old)
+            yield from self._declarations(self.old)
+            yield from self._improvements(self.old)
+            yield from self._accuracy(self.old)
+
+    @property
+    def _binding(self) -> bool:
+        return self.new.level == "core" or self.candidate.strict_range
+
+    @property
+    def _only_the_cases_differ(self) -> bool:
+        """The same code ran on both sides, with another seed or another number of cases."""
+        old, new = self.old, self.new
+        return bool(
+            old
+            and old.code_digest
+            and (old.code_digest, old.backend_version) == (new.code_digest, new.backend_version)
+            and _draws(self.baseline, old) != _draws(self.candidate, new)
+        )
+
+    def _failures(self) -> Iterator[Change]:
+        old, new = self.old, self.new
+        if new.status != "fail":
+            return
+        was = f"was {old.status}" if old else "was not checked"
+        failed_before = old is not None and old.status == "fail"
+        if not new.failures and not failed_before:
+            yield Change(Kind.NEW_FAILURE, f"{was}, now fails", new, trips=self._binding)
+        seen = {(f.requirement, f.signature) for f in old.failures} if old else set()
+        # The test of chance catches what the digest cannot see, such as an environment variable.
+        failing = sum(finding.cases for finding in new.failures)
+        missed = old and (failed_before or _could_miss(old, new, failing))
+        by_chance = missed and self._only_the_cases_differ
+        for finding in new.failures:
+            if failed_before and (finding.requirement, finding.signature) in seen:
+                continue
+            what = f"{finding.requirement} {finding.signature}"
+            if by_chance:
+                detail = f"{what}: a real failure, but the baseline ran the same code"
+                yield Change(Kind.OTHER_CASES, detail, new, finding)
+            else:
+                yield Change(Kind.NEW_FAILURE, what, new, finding, self._binding)
+
+    def _deviations(self, old: Result) -> Iterator[Change]:
+        new = self.new
+        known = [finding for finding in new.findings if finding.known]
+        if old.status == "pass" and new.status == "known" and not known:
+            yield Change(Kind.NEW_DEVIATION, "was pass, now known", new, trips=self._binding)
+        met = {finding.deviation for finding in old.findings if finding.known}
+        for finding in known:
+            name = finding.deviation or finding.signature
+            if finding.deviation in met and old.status != "pass":
+                continue
+            if any(failure.requirement == finding.requirement for failure in old.failures):
+                yield Change(Kind.RECORDED, f"the failure is now excused by {name}", new)
+            elif not self._was_on_record(old, name, finding.cases):
+                detail = f"{name}, which the baseline did not have here"
+                yield Change(Kind.NEW_DEVIATION, detail, new, finding, self._binding)
+
+    def _was_on_record(self, old: Result, name: str, cases: int) -> bool:
+        """Whether the baseline had this fault too, and only drew no case for it in this cell."""
+        if name not in old.deviations_in_force:
+            return False
+        if self._only_the_cases_differ:
+            return True
+        results = self.baseline.results
+        stale = any(name in result.stale_deviations for result in results)
+        met = any(finding.deviation == name for result in results for finding in result.findings)
+        return met and not stale and _could_miss(old, self.new, cases)
+
+    def _declarations(self, old: Result) -> Iterator[Change]:
+        new = self.new
+        if lost := sorted(set(old.requirements) - set(new.requirements)):
+            detail = f"the cell no longer observes {', '.join(lost)}"
+            yield Change(Kind.UNCHECKED, detail, new, trips=True)
+        for role, was in old.formats.items():
+            if (now := new.formats.get(role, was)) != was:
+                looser = _is_looser(now, was)
+                kind = Kind.LOOSENED if looser else Kind.DECLARATION
+                yield Change(kind, f"{role} was {was}, now {now}", new, trips=looser)
+        for name, before in old.conventions.items():
+            if (after := new.conventions.get(name, before)) != before:
+                yield Change(Kind.DECLARATION, f"convention {name} was {before}, now {after}", new)
+        for name in sorted(set(new.gaps) - set(old.gaps)):
+            yield Change(Kind.DECLARATION, f"a new gap in {name}: {new.gaps[name]}", new)
+
+    def _improvements(self, old: Result) -> Iterator[Change]:
+        new = self.new
+        if old.status != "pass" and new.status == "pass" and not old.findings:
+            yield Change(Kind.FIXED, f"was {old.status}, now passes", new)
+        # A signature can vary with the case, so only a requirement that holds again is a fix.
+        broken = {finding.requirement for finding in new.findings if new.status != "pass"}
+        stale = {name for result in self.candidate.results for name in result.stale_deviations}
+        for finding in old.findings:
+            if finding.requirement in broken:
+                continue
+            what = finding.deviation or f"{finding.requirement} {finding.signature}"
+            replayed = PurePosixPath(finding.counterexample).name in new.replayed
+            if replayed or finding.deviation in stale:
+                yield Change(Kind.FIXED, f"{what}: its counterexample passes", new)
+            elif not self._only_the_cases_differ:
+                detail = f"{what}: no case failed; run with --baseline to replay its counterexample"
+                yield Change(Kind.FIXED, detail, new)
+            elif not finding.known:
+                detail = f"{what}: the code is the same, so the fault is still there"
+                yield Change(Kind.NOT_SEEN, detail, new)
+
+    def _accuracy(self, old: Result) -> Iterator[Change]:
+        was, now = old.worst_ratio, self.new.worst_ratio
+        if was is None or now is None or "fail" in (old.status, self.new.status):
+            return
+        if now >= max(_MUCH_WORSE * was, _NOTICEABLE_RATIO) and not self._only_the_cases_differ:
+            detail = f"the worst error rose from {was:.2g} to {now:.2g} of the allowance"
+            yield Change(Kind.LESS_ACCURATE, detail, self.new)
+
+
+def _why_unchecked(old: Result, candidate: Report) -> str:
+    cell = next((result for result in candidate.results if result.id == old.id), None)
+    cell = cell or next((r for r in candidate.results if r.stands_for(old)), None)
+    if cell is None:
+        return "absent from the candidate"
+    return f"now {cell.status}" + (f": {cell.reason}" if cell.reason else "")
+
+
+def _draws(report: Report, result: Result) -> set[tuple[object, ...]]:
+    return {(run.seed, run.profile, run.examples) for run in report.runs_of(result)}
+
+
+def _could_miss(old: Result, new: Result, failing: int) -> bool:
+    """Fisher's exact test: could every failing case have fallen to the candidate by chance?"""
+    failing = min(failing, new.cases)
+
+    def log_arrangements(cases: int) -> float:
+        return lgamma(cases + 1) - lgamma(cases - failing + 1)
+
+    chance = exp(log_arrangements(new.cases) - log_arrangements(new.cases + old.cases))
+    return chance >= _LEAST_CHANCE
+
+
+def _is_looser(now: str, was: str) -> bool:
+    if now not in FORMATS or was not in FORMATS:
+        return True
+    new, old = FORMATS[now], FORMATS[was]
+    return new.precision < old.precision or new.max_exponent < old.max_exponent

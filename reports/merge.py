@@ -1,0 +1,110 @@
+"""One report from those of several jobs or machines."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradoracle.cases.counterexample import Counterexample
+from gradoracle.errors import BadInput
+from gradoracle.reports.folder import report_file
+from gradoracle.reports.model import Finding, Report, Result, Run
+
+_WORST_FIRST = ("fail", "error", "known", "pass", "unsupported", "not-run")
+_COUNTS = ("cases", "weak_cases", "excused_cases", "passed_cases", "seconds")
+_TALLIES = ("refused_cases", "traits_reached", "traits_passed")
+_SETS = ("notes", "stale_deviations", "deviations_in_force", "replayed")
+
+
+def merge(reports: Sequence[Report]) -> Report:
+    """A cell that several reports hold gets the worst of their statuses."""
+    runs: list[Run] = []
+    cells: dict[str, Result] = {}
+    for report in reports:
+        known = list(runs)
+        runs += [run for run in report.runs if run not in runs]
+        for result in report.results:
+            own = report.runs_of(result)
+            result = result.model_copy(update={"runs": tuple(map(runs.index, own))})
+            earlier = cells.get(result.id)
+            # A report that is given twice, or is already part of another, counts once.
+            repeated = earlier and all(run in known for run in own)
+            if earlier is None:
+                cells[result.id] = result
+            elif not repeated or _rank(result) < _rank(earlier):
+                cells[result.id] = _combined(earlier, result)
+    results = [cells[name] for name in sorted(cells)]
+    return Report(
+        complete=all(report.complete for report in reports),
+        runs=tuple(runs),
+        results=tuple(result for result in results if not _ran_elsewhere(result, results)),
+        deviations={name: entry for r in reports for name, entry in r.deviations.items()},
+    )
+
+
+def merge_files(paths: Sequence[Path], target: Path) -> tuple[Report, list[Path]]:
+    """Merge, and copy the counterexamples into `target`. Also returns those that are missing."""
+    sources = [(Report.read(path), path.parent) for path in map(report_file, paths)]
+    missing: list[Path] = []
+    try:
+        gathered = [_gathered(report, folder, target, missing) for report, folder in sources]
+    except OSError as error:
+        raise BadInput(f"{error.filename}: {error.strerror}") from error
+    return merge(gathered), missing
+
+
+def _gathered(report: Report, source: Path, target: Path, missing: list[Path]) -> Report:
+    def moved(finding: Finding) -> Finding:
+        path = source / finding.counterexample
+        if not path.exists():
+            missing.append(path)
+            return finding
+        # Read and written again, so that nothing but a counterexample can be carried along.
+        copy = Counterexample.read(path).write_into(target / "cases")
+        return finding.model_copy(update={"counterexample": copy.relative_to(target).as_posix()})
+
+    results = tuple(
+        result.model_copy(update={"findings": tuple(map(moved, result.findings))})
+        for result in report.results
+    )
+    return report.model_copy(update={"results": results})
+
+
+def _rank(result: Result) -> int:
+    return _WORST_FIRST.index(result.status)
+
+
+def _ran_elsewhere(result: Result, results: Sequence[Result]) -> bool:
+    absent = result.variant is None and result.status == "not-run"
+    return absent and any(other.checked and result.stands_for(other) for other in results)
+
+
+def _combined(first: Result, second: Result) -> Result:
+    worse, other = sorted((first, second), key=_rank)
+    if not other.cases:
+        return worse
+    if worse.backend_version != other.backend_version:
+        note = f"another report has {other.status} here, on version {other.backend_version}"
+        return worse.model_copy(update={"notes": (*worse.notes, note)})
+    ours, theirs = dict(worse), dict(other)
+    fields = {name: ours[name] + theirs[name] for name in _COUNTS}
+    fields |= {name: dict(Counter(ours[name]) + Counter(theirs[name])) for name in _TALLIES}
+    fields |= {name: tuple(sorted({*ours[name], *theirs[name]})) for name in (*_SETS, "runs")}
+    ratios = [ratio for ratio in (worse.worst_ratio, other.worst_ratio) if ratio is not None]
+    unreached = {*worse.traits_not_reached, *other.traits_not_reached}
+    fields |= {
+        "worst_ratio": max(ratios, default=None),
+        "traits_not_reached": tuple(sorted(unreached - set(fields["traits_reached"]))),
+        "findings": _distinct([*worse.findings, *other.findings]),
+        "code_digest": worse.code_digest if worse.code_digest == other.code_digest else None,
+    }
+    return worse.model_copy(update=fields)
+
+
+def _distinct(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    kept: dict[object, Finding] = {}
+    for finding in findings:
+        key = finding.deviation or (finding.requirement, finding.signature, finding.traits)
+        if twin := kept.get(key):
+            finding = twin.model_copy(update={"cases": twin.cases + finding.cases})
+        kept[key] = finding
+    return tuple(kept.values())

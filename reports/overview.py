@@ -1,0 +1,117 @@
+"""A report's results, grouped in the ways that every renderer shows them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gradoracle.cases.case import counted
+from gradoracle.names import FAMILIES
+from gradoracle.reports.model import Finding, KnownDeviation, Report, Result
+from gradoracle.reports.wording import shown_status
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One kind of failure of one variant, shown on its simplest case."""
+
+    result: Result
+    finding: Finding
+    status: str
+    others: tuple[Result, ...]
+    """The other cells that fail alike."""
+
+
+@dataclass(frozen=True)
+class Met:
+    """A known deviation, and the cells in which it excused a case."""
+
+    name: str
+    entry: KnownDeviation | None
+    cells: tuple[tuple[Result, Finding], ...]
+
+    @property
+    def share(self) -> str:
+        excused = sum(finding.cases for _, finding in self.cells)
+        cases = sum(result.cases for result, _ in self.cells)
+        return f"{excused} of {cases} cases in {counted(len(self.cells), 'cell')}"
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Cells that gave no verdict, or only part of one, for one reason."""
+
+    status: str
+    backend: str
+    reason: str
+    results: tuple[Result, ...]
+
+    @property
+    def extent(self) -> str:
+        first = self.results[0]
+        if first.variant is None:
+            where = "" if first.device == "cpu" else f" on {first.device}"
+            return ", ".join(dict.fromkeys(result.family for result in self.results)) + where
+        more = len(self.results) - 1
+        return first.id + (f" and {counted(more, 'more cell')}" if more else "")
+
+
+def families(report: Report) -> list[str]:
+    present = {result.family for result in report.results}
+    return [name for name in FAMILIES if name in present] + sorted(present - set(FAMILIES))
+
+
+def failures(report: Report) -> list[Failure]:
+    """Those that fail the run come first."""
+    alike: dict[tuple[object, ...], list[tuple[Result, Finding]]] = defaultdict(list)
+    for result in report.results:
+        for finding in result.failures:
+            key = (result.test, result.backend, result.variant, finding.signature)
+            alike[key].append((result, finding))
+    found = []
+    for pairs in alike.values():
+        result, finding = min(pairs, key=lambda p: (len(p[1].traits), p[0].world_size or 0))
+        others = {other.id: other for other, _ in pairs if other.id != result.id}
+        status = shown_status(result, report.strict_range)
+        found.append(Failure(result, finding, status, tuple(others.values())))
+    return sorted(found, key=lambda failure: failure.status != "fail")
+
+
+def deviations_met(report: Report) -> list[Met]:
+    met: dict[str, list[tuple[Result, Finding]]] = defaultdict(list)
+    for result in report.results:
+        for finding in result.findings:
+            if finding.known:
+                met[finding.deviation or finding.signature].append((result, finding))
+    return [Met(name, report.deviations.get(name), tuple(met[name])) for name in sorted(met)]
+
+
+def stale_entries(report: Report) -> dict[str, Result]:
+    return {name: result for result in report.results for name in result.stale_deviations}
+
+
+def unchecked(report: Report) -> list[Unchecked]:
+    """Errors first. A cell that failed and then met an error is among them."""
+    alike: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+    for result in report.results:
+        if result.reason or not result.checked:
+            status = "error" if result.checked else result.status
+            reason = result.reason or "no reason was given"
+            alike[status, result.backend, reason, result.device].append(result)
+    return [Unchecked(key[0], key[1], key[2], tuple(alike[key])) for key in sorted(alike)]
+
+
+def conventions(report: Report) -> dict[tuple[str, str, str], list[str]]:
+    """For each backend, family and `name = value`, the variants that declare it."""
+    declared: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for result in report.results:
+        for name, value in result.conventions.items():
+            declared[result.backend, result.family, f"{name} = {value}"].add(result.variant or "")
+    return {key: sorted(declared[key]) for key in sorted(declared)}
+
+
+def notes(report: Report) -> dict[tuple[str, str], int]:
+    """For each backend and note, the number of cells that carry it."""
+    cells: dict[tuple[str, str], int] = defaultdict(int)
+    for result in report.results:
+        for note in result.notes:
+            cells[result.backend, note] += 1
+    return dict(sorted(cells.items()))
