@@ -1,67 +1,157 @@
 """Say what a wrong tensor looks like, when the numbers support it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gradoracle.cases import Array
+from gradoracle.cases import FORMATS, Array, Case, Format
 from gradoracle.oracle.expected import Suspect
 from gradoracle.verdict.allowance import Target
 from gradoracle.verdict.mismatch import WRONG_VALUES
+
+_CLEAR_OF_NOISE = 8
+"""An expected value is informative if it is this many allowances from zero."""
+_MOST_EXPLANATIONS = 3
 
 
 @dataclass(frozen=True)
 class Likeness:
     kind: str
+    """Part of a signature. Known deviations name it, so it never changes."""
     looks_like: str | None = None
+    rival: bool = False
+    """An exact account of the numbers, which is as good as any other such account."""
 
 
 def likenesses(
     observed: Array,
     target: Target,
-    factors: Mapping[str, float],
-    suspects: Sequence[tuple[Suspect, Target]],
-    underflow: float,
+    case: Case,
+    suspects: Sequence[tuple[Suspect, Target]] = (),
+    on_each_rank: Sequence[Array] = (),
 ) -> Iterator[Likeness]:
     """Every description that fits `observed`, the most telling first.
 
-    `underflow` is the smallest value of the cell's dtype, where a scaled result may have landed.
+    `on_each_rank` is given where all ranks should hold one value.
     """
+    held = FORMATS[case.dtype]
+    if not observed.any():
+        # First, because many faults predict zeros on some case.
+        yield Likeness("zeros", "all zeros: the result was lost, or it underflowed")
     for suspect, predicted in suspects:
         if predicted.accepts(observed):
-            yield Likeness(suspect.name, suspect.looks_like)
+            yield Likeness(suspect.name, suspect.looks_like, rival=True)
     if not np.isfinite(observed[np.isfinite(target.value)]).all():
-        overflowed = np.isinf(observed).any()
-        yield Likeness("not finite", "an overflow" if overflowed else None)
+        overflowed = np.isinf(observed[np.isfinite(target.value)]).any() and _all_finite(case)
+        yield Likeness("not finite", "an overflow, or a division by zero" if overflowed else None)
         return
 
     def is_multiple(factor: float) -> bool:
-        allowance = target.allowance * abs(factor) + underflow
+        # A scaled result may have landed among the subnormals.
+        allowance = target.allowance * abs(factor) + held.smallest_subnormal
         # The fault's own multiplication may round a result that was otherwise exact.
         allowance = allowance + np.abs(target.value * factor) * 2.0**-22
         return Target(target.value * factor, allowance).accepts(observed)
 
-    if not observed.any():
-        yield Likeness("zeros", "all zeros: the result was lost, or it underflowed")
+    factors = {name: value for name, value in case.factors().items() if value not in (0, 1)}
     for name, value in factors.items():
-        if value not in (0, 1):
-            if is_multiple(value):
-                yield Likeness(f"times {name}", f"the right result × {value:.6g}, which is {name}")
-            if is_multiple(1 / value):
-                yield Likeness(f"over {name}", f"the right result ÷ {value:.6g}, which is {name}")
-    if observed.ndim == 2 and target.accepts(observed.T.reshape(observed.shape)):
-        yield Likeness("transposed", "the right values, transposed")
+        for kind, sign, factor in (("times", "×", value), ("over", "÷", 1 / value)):
+            if is_multiple(factor):
+                names = " and ".join(other for other in factors if factors[other] == value)
+                words = f"the right result {sign} {value:.6g}, which is {names}"
+                yield Likeness(f"{kind} {name}", words, rival=True)
+    if any(map(target.accepts, _transposes(observed))):
+        yield Likeness("transposed", "the right values, transposed", rival=True)
+    if _never_reduced(target, on_each_rank):
+        words = "this rank's own part: it was never reduced across ranks"
+        yield Likeness("never reduced", words)
 
     factor = _best_factor(observed, target.value)
     fits = bool(factor) and is_multiple(factor)
     # Any one number is a multiple of another, so that alone is no evidence of a factor.
-    telling = np.unique(np.abs(target.value[np.abs(target.value) > 8 * target.allowance])).size > 1
+    telling = _are_distinct(target)
     if fits and telling:
-        yield Likeness("factor", f"the right result × {factor:.6g}")
-    yield Likeness(WRONG_VALUES)
+        named = next((words for value, words in _products(factors) if is_multiple(value)), None)
+        shown = next(
+            (short for n in range(2, 7) if is_multiple(short := float(f"{factor:.{n}g}"))), factor
+        )
+        yield Likeness("factor", f"the right result × {named or f'{shown:.9g}'}")
+    yield Likeness(WRONG_VALUES, _pattern(observed, target, held))
     if fits and not telling:
         yield Likeness("factor")
+
+
+def looks_like(found: Sequence[Likeness]) -> str | None:
+    """The first description, and those that the numbers cannot tell from it."""
+    if not found[0].rival:
+        return found[0].looks_like
+    rivals = dict.fromkeys(each.looks_like for each in found if each.rival and each.looks_like)
+    return "; or ".join(list(rivals)[:_MOST_EXPLANATIONS])
+
+
+def _all_finite(part: object) -> bool:
+    """Whether no tensor of a case holds an infinity that the backend may only have passed on."""
+    if isinstance(part, np.ndarray):
+        return bool(np.isfinite(part).all())
+    if is_dataclass(part):
+        return all(_all_finite(getattr(part, field.name)) for field in fields(part))
+    return not isinstance(part, tuple | list) or all(map(_all_finite, part))
+
+
+def _transposes(observed: Array) -> Iterator[Array]:
+    """What was meant, if the last two axes were swapped and the result read in the old shape."""
+    if observed.ndim >= 2:
+        swapped = observed.swapaxes(-1, -2)
+        yield swapped.reshape(observed.shape)
+        yield observed.reshape(swapped.shape).swapaxes(-1, -2)
+
+
+def _never_reduced(target: Target, on_each_rank: Sequence[Array]) -> bool:
+    """Whether the ranks hold different values, whose mean or sum is the right one."""
+    if len(on_each_rank) < 2 or any(map(target.accepts, on_each_rank)):
+        return False
+    if all(np.array_equal(on_each_rank[0], other) for other in on_each_rank[1:]):
+        return False
+    total = np.sum(on_each_rank, axis=0)
+    return target.accepts(total) or target.accepts(total / len(on_each_rank))
+
+
+def _informative(target: Target) -> NDArray[np.bool_]:
+    return np.abs(target.value) > _CLEAR_OF_NOISE * target.allowance
+
+
+def _are_distinct(target: Target) -> bool:
+    """Whether the sizes of two expected values differ by more than rounding could."""
+    informative = _informative(target)
+    sizes, allowances = np.abs(target.value[informative]), target.allowance[informative]
+    return bool(sizes.size) and bool((sizes - allowances).max() > (sizes + allowances).min())
+
+
+def _products(factors: Mapping[str, float]) -> Iterator[tuple[float, str]]:
+    """The products and quotients of two named factors."""
+    for (first, a), (second, b) in combinations(factors.items(), 2):
+        for value, formula in (
+            (a * b, f"{first} × {second}"),
+            (a / b, f"{first} ÷ {second}"),
+            (b / a, f"{second} ÷ {first}"),
+            (1 / (a * b), f"1 ÷ ({first} × {second})"),
+        ):
+            yield value, f"{value:.6g}, which is {formula}"
+
+
+def _pattern(observed: Array, target: Target, held: Format) -> str | None:
+    """What all the wrong elements have in common."""
+    wrong = target.ratios(observed) > 1
+    if not wrong.any():
+        return None
+    if (np.abs(observed[wrong]) == held.largest).all():
+        return f"an overflow, clamped to the largest {held.name}"
+    if not observed[wrong].any() and (_informative(target) & ~wrong).any():
+        return f"a part was lost: {wrong.sum()} of {wrong.size} elements are zero, the rest right"
+    return None
 
 
 def _best_factor(observed: Array, expected: Array) -> float:

@@ -1,16 +1,16 @@
 """Compare what the ranks observed with what the oracle expects."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from gradoracle.cases import FORMATS, Array, Case, Facts, Format, Observation, Scalar, quantity_of
+from gradoracle.cases import Array, Case, Facts, Format, Observation, Scalar, quantity_of
 from gradoracle.oracle.expected import BadWitness, Oracle, Suspect
 from gradoracle.verdict.allowance import Expectation, Target, expectations
-from gradoracle.verdict.diagnosis import likenesses
+from gradoracle.verdict.diagnosis import likenesses, looks_like
 from gradoracle.verdict.mismatch import Mismatch
 
 
@@ -71,15 +71,15 @@ class Judge:
                     continue
                 outputs = observations[rank].outputs
                 if malformed := self._malformed(case, name, outputs, target):
-                    kind, message = malformed
-                    found.append(Mismatch(output=name, kinds=(kind,), message=message, rank=rank))
+                    found.append(replace(malformed, rank=rank))
                 elif outputs[name] is not None:
                     observed = _as_float64(outputs[name])
                     ratio = target.ratio(observed)
                     worst = max(worst, ratio)
                     if ratio > 1:
                         suspects = list(suspects_for(name, rank))
-                        found.append(_wrong(case, name, rank, observed, target, suspects))
+                        peers = _on_each_rank(name, observations) if expectation.replicated else []
+                        found.append(_wrong(case, name, rank, observed, target, suspects, peers))
             if not found and expectation.replicated and expectation.targets[0]:
                 found.extend(_disagreements(name, observations))
             mismatches += found
@@ -88,17 +88,24 @@ class Judge:
 
     def _malformed(
         self, case: Case, name: str, outputs: Mapping[str, Any], target: Target
-    ) -> tuple[str, str] | None:
+    ) -> Mismatch | None:
+        def mismatch(kind: str, message: str, likeness: str | None = None) -> Mismatch:
+            return Mismatch(output=name, kinds=(kind,), message=message, looks_like=likeness)
+
         observed = outputs.get(name)
         if observed is None:
             # Autograd says None for a gradient that nothing contributed to.
             if name in outputs and not target.value.any():
                 return None
-            return "missing", f"expected {_preview(target.value)}, observed nothing"
+            return mismatch("missing", f"expected {_preview(target.value)}, observed nothing")
         if observed.shape != target.value.shape:
-            return "shape", f"expected shape {target.value.shape}, observed {observed.shape}"
+            message = f"expected shape {target.value.shape}, observed {observed.shape}"
+            transposed = target.accepts(_as_float64(observed).T)
+            return mismatch(
+                "shape", message, "the right values, transposed" if transposed else None
+            )
         if quantity_of(name) in self.keeps_dtype and observed.dtype.name != case.dtype:
-            return "dtype", f"expected dtype {case.dtype}, observed {observed.dtype.name}"
+            return mismatch("dtype", f"expected dtype {case.dtype}, observed {observed.dtype.name}")
         return None
 
     def _is_weak(self, expected: Mapping[str, Expectation]) -> bool:
@@ -118,11 +125,12 @@ def _wrong(
     observed: Array,
     target: Target,
     suspects: Sequence[tuple[Suspect, Target]],
+    on_each_rank: Sequence[Array],
 ) -> Mismatch:
-    underflow = FORMATS[case.dtype].smallest_subnormal
     with np.errstate(all="ignore"):
-        found = list(likenesses(observed, target, case.factors(), suspects, underflow))
-    index = np.unravel_index(target.ratios(observed).argmax(), observed.shape)
+        found = list(likenesses(observed, target, case, suspects, on_each_rank))
+    ratios = target.ratios(observed)
+    index = np.unravel_index(ratios.argmax(), observed.shape)
     where = f" at {list(map(int, index))}" if observed.size > 1 else ""
     expected_text, observed_text = _told_apart(float(target.value[index]), float(observed[index]))
     return Mismatch(
@@ -131,8 +139,18 @@ def _wrong(
         message=f"expected {expected_text}, observed {observed_text}{where}",
         rank=rank,
         ratio=target.ratio(observed),
-        looks_like=found[0].looks_like,
+        looks_like=looks_like(found),
+        ratios=ratios,
     )
+
+
+def _on_each_rank(name: str, observations: Sequence[Observation]) -> list[Array]:
+    """An output as each rank holds it; nothing unless all hold it in one shape."""
+    held = [seen.outputs.get(name) for seen in observations]
+    if any(value is None for value in held):
+        return []
+    values = [_as_float64(value) for value in held]
+    return values if len({value.shape for value in values}) == 1 else []
 
 
 def _disagreements(name: str, observations: Sequence[Observation]) -> Iterator[Mismatch]:

@@ -1,8 +1,8 @@
 """One way in which one case went wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from gradoracle.cases import quantity_of
+from gradoracle.cases import Array, quantity_of
 
 WRONG_VALUES = "wrong values"
 WHOLE_RUN = "run"
@@ -19,6 +19,8 @@ class Mismatch:
     ratio: float | None = None
     looks_like: str | None = None
     traceback: str | None = None
+    ratios: Array | None = field(default=None, compare=False, repr=False)
+    """Error ÷ allowance for each element."""
 
     @property
     def quantity(self) -> str:
