@@ -80,7 +80,9 @@ def _plan_backend(
             raise CouldNotCheck(f"torch finds no {device} device on this machine")
         backend = load_backend(spec, ranks)
     except CouldNotCheck as error:
-        status: Status = "not-run" if _is_absent(spec) and not selection.backends else "error"
+        absent = devices == 0 or _is_absent(spec)
+        asked = devices == 0 or bool(selection.backends)
+        status: Status = "not-run" if absent and (selection.optional or not asked) else "error"
         for family in families:
             yield Result(
                 id=f"{family}/*[{spec}{'' if device == 'cpu' else ', ' + device}]",
@@ -100,7 +102,8 @@ def _plan_backend(
                 yield bare_result(subject, "unsupported", gap)
             elif devices is not None and world_size > devices:
                 reason = f"this machine has only {counted(devices, f'{device} device')}"
-                yield bare_result(subject, "error" if selection.world_sizes else "not-run", reason)
+                asked = bool(selection.world_sizes) and not selection.optional
+                yield bare_result(subject, "error" if asked else "not-run", reason)
             else:
                 yield subject
 

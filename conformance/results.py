@@ -1,12 +1,19 @@
 """Turn what a search saw into a result."""
 
+import math
 from pathlib import Path
 
+import numpy as np
+
 from gradoracle.backends.loading import is_external
+from gradoracle.cases import Array
 from gradoracle.cases.counterexample import Counterexample
+from gradoracle.cases.formats import resolve_format
 from gradoracle.conformance.search import Group, Tally
 from gradoracle.conformance.trial import Subject
-from gradoracle.reports.model import Finding, Result, Status
+from gradoracle.reports.model import ErrorMap, Finding, Result, Status
+
+_MAP_SHAPE = (16, 32)
 
 
 def bare_result(subject: Subject, status: Status, reason: str | None = None) -> Result:
@@ -15,6 +22,14 @@ def bare_result(subject: Subject, status: Status, reason: str | None = None) -> 
     conventions = operation.conventions_of(variant)
     departures = [operation.conventions[n].departures.get(v) for n, v in conventions.items()]
     checked = {r for q, r in subject.checks.requires.items() if q not in variant.unobserved}
+    allowed = operation.formats_of(variant, cell.dtype)
+    declared = allowed | {r: resolve_format(f, cell.dtype) for r, f in variant.formats.items()}
+    departures += [
+        f"{role} is declared {declared[role].name}, but is judged as {held.name}, the weakest "
+        "format that the specification allows"
+        for role, held in allowed.items()
+        if declared[role].precision < held.precision
+    ]
     return Result(
         id=cell.id,
         family=cell.family,
@@ -31,7 +46,7 @@ def bare_result(subject: Subject, status: Status, reason: str | None = None) -> 
         backend_version=subject.backend.version,
         adapter=subject.spec if is_external(subject.spec) else None,
         conventions=conventions,
-        formats={r: held.name for r, held in operation.formats_of(variant, cell.dtype).items()},
+        formats={role: held.name for role, held in declared.items()},
         gaps={name: only.reason for name, only in variant.limits.items()} | {**variant.unobserved},
         notes=tuple(filter(None, departures)),
     )
@@ -81,7 +96,20 @@ def as_finding(subject: Subject, group: Group, plain: frozenset[str], path: str)
         ratio=mismatch.ratio,
         looks_like=mismatch.looks_like,
         traceback=mismatch.traceback,
+        error_map=None if mismatch.ratios is None else error_map(mismatch.ratios),
     )
+
+
+def error_map(ratios: Array) -> ErrorMap:
+    """A tensor's ratios, pooled to a size that a page can draw."""
+    pooled = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
+    for axis, most in enumerate(_MAP_SHAPE):
+        starts = np.arange(0, pooled.shape[axis], math.ceil(pooled.shape[axis] / most))
+        pooled = np.maximum.reduceat(pooled, starts, axis)
+    # Rounding must not carry a ratio across 1.
+    rows = [[r if 1 < r < 1.01 else float(f"{r:.3g}") for r in row] for row in pooled.tolist()]
+    wrong = int((ratios > 1).sum())
+    return ErrorMap(shape=ratios.shape, wrong=wrong, ratios=tuple(map(tuple, rows)))
 
 
 def _status(tally: Tally) -> tuple[Status, str | None]:

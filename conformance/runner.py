@@ -7,6 +7,7 @@ from collections import Counter
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from gradoracle.conformance.baseline import baseline_cases
 from gradoracle.conformance.plan import Planned, plan
 from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.results import searched_result
@@ -14,6 +15,7 @@ from gradoracle.conformance.search import Budget, Search
 from gradoracle.conformance.selection import Selection
 from gradoracle.conformance.trial import Examiner, Subject
 from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.peers import Peers
 from gradoracle.ranks.pool import RankPool
 from gradoracle.reports.model import Result
 
@@ -23,18 +25,28 @@ _LATER_SHARE = 0.2
 
 
 class Runner:
-    def __init__(self, selection: Selection, name: str = "main") -> None:
+    def __init__(
+        self, selection: Selection, name: str = "main", peers: Peers | None = None
+    ) -> None:
         self.selection = selection
         self._deviations = selection.deviations()
+        self._baseline = baseline_cases(selection.baseline)
+        self._code_digest: str | None = None
+        self.device_name: str | None = None
         log = selection.out / "logs" / f"{name}.log"
-        self._ranks = RankPool(selection.device, log, selection.timeout)
+        self._ranks = RankPool(selection.device, log, selection.timeout, peers)
         self._failed_cells: Counter[tuple[str, ...]] = Counter()
         # Hypothesis would leave its caches in the user's working folder.
         self._hypothesis_home = tempfile.TemporaryDirectory(prefix="gradoracle-")
         set_hypothesis_home_dir(self._hypothesis_home.name)
 
     def plan(self) -> list[Planned]:
-        return plan(self.selection, self._ranks)
+        planned = plan(self.selection, self._ranks)
+        if any(isinstance(item, Subject) for item in planned):
+            self._code_digest = self._ranks.code_digest()
+            if self.selection.device != "cpu":
+                self.device_name = self._ranks.device_name()
+        return planned
 
     def check(self, item: Planned) -> Result:
         if isinstance(item, Result):
@@ -44,8 +56,14 @@ class Runner:
         deviations = [d for d in self._deviations if d.entry.covers(cell, item.backend.version)]
         examine = Examiner(item, self._ranks, [deviation.entry for deviation in deviations])
         search = Search(item, examine, self._budget(item))
+        replayed = []
         try:
             search.replay(deviations)
+            for name, case in self._baseline[cell.id].items():
+                refused = search.tally.refusals.total()
+                search.replay_case(case)
+                if search.tally.refusals.total() == refused:
+                    replayed.append(name)
             search.explore(self.selection.seed)
         except CouldNotCheck as error:
             search.tally.errors.append(str(error))
@@ -56,7 +74,12 @@ class Runner:
         seconds = time.perf_counter() - started
         result = searched_result(item, search.tally, seconds, self.selection.out)
         self._failed_cells[_siblings(item)] += result.status == "fail"
-        return result
+        history = {
+            "deviations_in_force": tuple(sorted(entry.id for entry in examine.entries)),
+            "replayed": tuple(replayed),
+            "code_digest": self._code_digest,
+        }
+        return result.model_copy(update=history)
 
     def close(self) -> None:
         self._ranks.close()

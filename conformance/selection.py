@@ -10,6 +10,7 @@ from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.properties import all_properties
 from gradoracle.errors import BadInput, require_one_of
 from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, FAMILIES, ZERO_STAGES
+from gradoracle.reports.folder import report_file
 from gradoracle.verdict.deviations import Deviation, read_deviations
 
 _MOST_RANKS = 64
@@ -32,6 +33,9 @@ class Selection:
     known: tuple[Path, ...] = ()
     no_known: bool = False
     strict_range: bool = False
+    baseline: Path | None = None
+    optional: bool = False
+    """An absent device or backend is not run, where it would be an error."""
     out: Path = Path(DEFAULT_OUT)
     timeout: float = DEFAULT_TIMEOUT
 
@@ -54,6 +58,8 @@ class Selection:
             raise BadInput(f"the timeout must be above 0 and at most 3000 s, not {self.timeout}")
         if not re.fullmatch("[a-z]+", self.device):
             raise BadInput(f"the device must be a type such as cpu or cuda, not {self.device!r}")
+        if self.baseline and report_file(self.baseline).resolve().parent == self.out.resolve():
+            raise BadInput(f"the run would write over its baseline in {self.out}; choose --out")
 
     @property
     def effective_world_sizes(self) -> tuple[int, ...]:

@@ -12,17 +12,23 @@ from typing import Any
 
 import pytest
 
+from gradoracle.cases import Scalar
+from gradoracle.conformance.baseline import baseline_cases
 from gradoracle.conformance.runner import Runner
 from gradoracle.conformance.selection import Selection
 from gradoracle.errors import BadInput, ExitStatus
+from gradoracle.ranks.peers import Peers
+from gradoracle.reports.folder import append_step_summary, write_folder
 from gradoracle.reports.model import KnownDeviation, Report, Result, Run
 from gradoracle.reports.terminal import LiveProgress
 from gradoracle.reports.wording import headline
 
 RESULT_PROPERTY = "gradoracle"
+DEVICE_PROPERTY = "gradoracle-device"
 RECORDER_NAME = "gradoracle-recorder"
 
 _RUNNER = pytest.StashKey[Runner]()
+_PEERS = pytest.StashKey[Peers | None]()
 _SAVE_SECONDS = 5.0
 _PARENT_POLL_SECONDS = 0.2
 
@@ -42,7 +48,8 @@ def runner_of(config: pytest.Config) -> Runner:
         worker = getattr(config, "workerinput", {}).get("workerid")
         if worker:
             threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-        config.stash[_RUNNER] = Runner(selection_of(config), worker or "main")
+        peers = config.stash.get(_PEERS, None)
+        config.stash[_RUNNER] = Runner(selection_of(config), worker or "main", peers)
         config.add_cleanup(config.stash[_RUNNER].close)
     return config.stash[_RUNNER]
 
@@ -60,10 +67,15 @@ class Recorder:
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         self.progress: LiveProgress | None = None
+        self.peers: Peers | None = None
+        self.warnings: list[str] = []
         self.bad_input: str | None = None
         self.breakages: list[str] = []
         self._entries = {d.entry.id: d.entry for d in selection.deviations()}
+        baseline_cases(selection.baseline)  # A bad file is named before anything starts.
         self._results: list[Result] = []
+        self._planned: int | None = None
+        self._device_name: str | None = None
         self._finished = False
         self._started = datetime.now(UTC)
         self._saved = 0.0
@@ -78,20 +90,27 @@ class Recorder:
         versions = {name: metadata.version(name) for name in ("gradoracle", "torch", "hypothesis")}
         versions |= {"python": platform.python_version(), "numpy": metadata.version("numpy")}
         versions |= {r.backend: r.backend_version for r in results if r.backend_version}
+        hardware: dict[str, Scalar] = {
+            "system": platform.system(),
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "device": selection.device,
+        }
+        if self._device_name:
+            hardware["device_name"] = self._device_name
+        if self.peers:
+            hardware["launched_ranks"] = self.peers.launch.world_size
+        left = None if self._planned is None else max(self._planned - len(results), 0)
         run = Run(
             seed=selection.seed,
             profile=selection.profile,
             versions=versions,
-            hardware={
-                "system": platform.system(),
-                "machine": platform.machine(),
-                "cores": os.cpu_count(),
-                "device": selection.device,
-            },
+            hardware=hardware,
             examples=selection.examples,
             strict_range=selection.strict_range,
-            started=self._started.isoformat(timespec="seconds"),
+            started=self._started.isoformat(timespec="milliseconds"),
             seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
+            cells_left=left,
         )
         named = {f.deviation for result in results for f in result.findings}
         named |= {name for result in results for name in result.stale_deviations}
@@ -100,12 +119,21 @@ class Recorder:
             for name, entry in self._entries.items()
             if name in named
         }
-        complete = self._finished and not self.breakages
+        complete = self._finished and not (self.breakages or self.bad_input or left)
         return Report(complete=complete, runs=(run,), results=tuple(results), deviations=deviations)
 
     @property
     def exit_status(self) -> ExitStatus:
         return ExitStatus.BAD_INPUT if self.bad_input else self.report().exit_status
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[_PEERS] = self.peers
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        # However early this run is killed, an earlier one's verdict must not stand for it.
+        if not session.config.option.collectonly:
+            self._render()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._expect([item.nodeid for item in session.items])
@@ -122,7 +150,9 @@ class Recorder:
         self.breakages.append(str(excrepr))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        data: Any = dict(report.user_properties).get(RESULT_PROPERTY)
+        properties: dict[str, Any] = dict(report.user_properties)
+        data = properties.get(RESULT_PROPERTY)
+        self._device_name = properties.get(DEVICE_PROPERTY, self._device_name)
         if data is None:
             if report.failed and is_cell(report.nodeid):
                 self.breakages.append(f"{report.nodeid}: {report.longreprtext}")
@@ -141,20 +171,29 @@ class Recorder:
         codes = pytest.ExitCode
         ended = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
         self._finished = ended and not (session.shouldstop or session.shouldfail)
-        if not self.bad_input:
-            self._save()
+        if (markdown := self._render()) and not self.bad_input:
+            self.warnings += filter(None, [append_step_summary(markdown)])
         if self.exit_status != ExitStatus.CONFORMS:
             session.exitstatus = int(self.exit_status)
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         if not (config.option.collectonly or self.bad_input):
             terminalreporter.write_sep("-", "gradoracle")
-            terminalreporter.write_line(headline(self.report()))
-            terminalreporter.write_line(f"report: {self.selection.out / 'report.json'}")
+            for line in (*self.warnings, headline(self.report())):
+                terminalreporter.write_line(line)
+            terminalreporter.write_line(f"report: {self.selection.out / 'report.html'}")
 
     def _expect(self, nodeids: Sequence[str]) -> None:
+        self._planned = sum(map(is_cell, nodeids))
         if self.progress:
-            self.progress.expect(sum(map(is_cell, nodeids)))
+            self.progress.expect(self._planned)
+
+    def _render(self) -> str | None:
+        try:
+            return write_folder(self.report(), self.selection.out)
+        except BadInput as error:
+            self.bad_input = str(error)
+            return None
 
     def _save(self) -> None:
         self.report().write(self.selection.out / "report.json")

@@ -24,6 +24,7 @@ Backends = Annotated[
     list[str] | None,
     Option("--backend", help="A built-in name, FILE.py:OBJECT or MODULE:OBJECT. Repeatable."),
 ]
+Out = Annotated[Path, Option(help="The folder for the report.")]
 Timeout = Annotated[float, Option(help="Seconds after which a case counts as a hang.")]
 
 
@@ -61,7 +62,13 @@ def run(
     strict_range: Annotated[
         bool, Option("--strict-range", help="Let range requirements fail the run.")
     ] = False,
-    out: Annotated[Path, Option(help="The folder for the report.")] = Path(DEFAULT_OUT),
+    baseline: Annotated[
+        Path | None, Option(help="An earlier report, whose counterexamples run first.")
+    ] = None,
+    optional: Annotated[
+        bool, Option("--optional", help="An absent device or backend is not run, not an error.")
+    ] = False,
+    out: Out = Path(DEFAULT_OUT),
     timeout: Timeout = DEFAULT_TIMEOUT,
     workers: Annotated[
         int | None, Option("-n", "--workers", min=0, help="Cells to check at once.")
@@ -88,6 +95,8 @@ def run(
         known=tuple(known or ()),
         no_known=no_known,
         strict_range=strict_range,
+        baseline=baseline,
+        optional=optional,
         out=out,
         timeout=timeout,
     )
@@ -120,6 +129,46 @@ def list_(backend: Backends = None) -> None:
     print_listing(backend or ())
 
 
+@app.command()
+def report(
+    reports: Annotated[list[Path], Argument(help="report.json files, or their folders.")],
+    out: Out = Path(DEFAULT_OUT),
+) -> None:
+    """Merge reports, and render them as HTML, Markdown and JUnit XML.
+
+    Exits as one run with all of their results would.
+    """
+    from gradoracle.reports.folder import append_step_summary, write_folder
+    from gradoracle.reports.merge import merge_files
+    from gradoracle.reports.terminal import plain_console, print_summary
+
+    merged, missing = merge_files(reports, out)
+    _warn(append_step_summary(write_folder(merged, out)))
+    if missing:
+        _warn(f"{missing[0]} is missing ({len(missing)} in all), so its replay line will not work")
+    print_summary(plain_console(), merged, out)
+    raise typer.Exit(merged.exit_status)
+
+
+@app.command()
+def gate(
+    baseline: Annotated[Path, Argument(help="The earlier report.json, or its folder.")],
+    candidate: Annotated[Path, Argument(help="The report to judge, or its folder.")],
+) -> None:
+    """Compare two reports. Exits 1 if the candidate is worse, or has checked less."""
+    from gradoracle.reports.folder import append_step_summary, report_file
+    from gradoracle.reports.gate import compare
+    from gradoracle.reports.gate_text import comparison_markdown, print_comparison
+    from gradoracle.reports.model import Report
+    from gradoracle.reports.terminal import plain_console
+
+    candidate = report_file(candidate)
+    comparison = compare(Report.read(report_file(baseline)), Report.read(candidate))
+    _warn(append_step_summary(comparison_markdown(comparison, candidate.parent)))
+    print_comparison(plain_console(), comparison, candidate.parent)
+    raise typer.Exit(comparison.exit_status)
+
+
 def main() -> None:
     try:
         app(prog_name="gradoracle")
@@ -132,8 +181,17 @@ def main() -> None:
         _fail(f"gradoracle broke:\n{traceback.format_exc()}", ExitStatus.COULD_NOT_CHECK)
 
 
+def _warn(warning: str | None) -> None:
+    if warning:
+        _say(f"warning: {warning}")
+
+
 def _fail(message: str, status: ExitStatus) -> None:
+    _say(message)
+    sys.exit(status)
+
+
+def _say(message: str) -> None:
     from gradoracle.reports.wording import printable
 
     print(printable(message), file=sys.stderr)
-    sys.exit(status)

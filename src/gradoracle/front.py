@@ -1,8 +1,11 @@
 """`gradoracle run`: start pytest on the suite, shut off from the user's own pytest set-up."""
 
+import atexit
 import os
+import signal
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,9 @@ from gradoracle.conformance.selection import Selection
 from gradoracle.conformance.session import Recorder
 from gradoracle.errors import BadInput, ExitStatus
 from gradoracle.plugin import OPTIONS
+from gradoracle.ranks.launch import Launch
+from gradoracle.ranks.peers import Peers
+from gradoracle.ranks.serving import serve
 from gradoracle.reports.terminal import LiveProgress, plain_console, print_summary
 from gradoracle.reports.wording import printable
 
@@ -18,8 +24,36 @@ _MOST_DEFAULT_WORKERS = 8
 
 
 def run(selection: Selection, workers: int | None) -> ExitStatus:
+    # CI systems and torchrun end a job this way. As after Ctrl-C, the report is then written.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if launch := Launch.from_environment():
+            return _run_launched(selection, workers, launch)
+        workers = default_workers(selection) if workers is None else workers
+        return _drive(Recorder(selection), workers)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _run_launched(selection: Selection, workers: int | None, launch: Launch) -> ExitStatus:
+    if workers and workers > 1:
+        raise BadInput("under torchrun there is one group of ranks, so leave out -n")
+    if (most := max(selection.world_sizes, default=0)) > launch.world_size:
+        raise BadInput(f"--world-size {most} is more than the {launch.world_size} launched ranks")
+    selection = replace(selection, world_sizes=selection.world_sizes or (launch.world_size,))
+    if launch.rank > 0:
+        log = selection.out / "logs" / f"rank{launch.rank}.log"
+        return serve(launch, selection.backends, selection.device, log)
     recorder = Recorder(selection)
-    workers = default_workers(selection) if workers is None else workers
+    recorder.peers = Peers(launch)
+    # Only at exit: when one process ends with a failure, torchrun stops the others, and this
+    # one may still have its summary or its error to print.
+    atexit.register(lambda peers: peers.dismiss(recorder.exit_status), recorder.peers)
+    return _drive(recorder, workers=0)
+
+
+def _drive(recorder: Recorder, workers: int) -> ExitStatus:
+    selection = recorder.selection
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for inherited in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(inherited, None)
@@ -44,6 +78,8 @@ def run(selection: Selection, workers: int | None) -> ExitStatus:
         raise BadInput(recorder.bad_input)
     for breakage in recorder.breakages:
         plain_console(stderr=True).print(printable(f"gradoracle broke: {breakage}"))
+    for warning in recorder.warnings:
+        plain_console(stderr=True).print(printable(f"warning: {warning}"))
     print_summary(console, recorder.report(), selection.out)
     return recorder.exit_status
 

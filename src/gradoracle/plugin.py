@@ -21,6 +21,8 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "known": ("known", {"action": "append", "type": Path}),
     "no_known": ("no-known", {"action": "store_true"}),
     "strict_range": ("strict-range", {"action": "store_true"}),
+    "baseline": ("baseline", {"type": Path}),
+    "optional": ("optional", {"action": "store_true"}),
     "out": ("out", {"type": Path}),
     "timeout": ("timeout", {"type": float}),
 }

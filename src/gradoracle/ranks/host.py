@@ -15,7 +15,8 @@ from multiprocessing.reduction import recv_handle
 
 from gradoracle.backends.loading import load
 from gradoracle.errors import BadInput, CouldNotCheck
-from gradoracle.ranks.messages import CountDevices, Load, Reap, Seat
+from gradoracle.ranks.digest import code_digest
+from gradoracle.ranks.messages import CountDevices, Digest, Load, NameDevice, Reap, Seat
 
 
 def main(socket: int, lifeline: int, device: str, scratch: str) -> None:
@@ -45,6 +46,13 @@ def _answer(driver: Connection, device: str) -> object:
             accelerator = torch.accelerator.current_accelerator()
             present = accelerator is not None and accelerator.type == device
             return torch.accelerator.device_count() if present else 0
+        case NameDevice():
+            import torch
+
+            name = getattr(torch.get_device_module(device), "get_device_name", None)
+            return name and str(name(0))
+        case Digest():
+            return code_digest()
         case Seat():
             return _fork_rank(driver, device)
         case Reap(pid):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.launch import Launch
 from gradoracle.ranks.messages import Seat
 
 SETUP_TIMEOUT = 900.0
@@ -20,7 +21,7 @@ SETUP_TIMEOUT = 900.0
 
 
 class Launcher:
-    def __init__(self, device: str, log: Path) -> None:
+    def __init__(self, device: str, log: Path, launch: Launch | None = None) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="gradoracle-"))
         self._log = log
         self._host, theirs = Pipe()
@@ -33,7 +34,7 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=_environment(device),
+                env=_environment(device, launch),
                 pass_fds=(theirs.fileno(), watched),
                 start_new_session=True,
             )
@@ -82,19 +83,22 @@ class Launcher:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def _environment(device: str) -> dict[str, str]:
+def _environment(device: str, launch: Launch | None) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = dict(
         os.environ,
         GRADORACLE_DEVICE=device,
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT="29500",  # Libraries expect one; the ranks meet through a file.
-        GLOO_SOCKET_IFNAME=loopback,
-        NCCL_SOCKET_IFNAME=loopback,
         OMP_NUM_THREADS="1",
         OPENBLAS_NUM_THREADS="1",
         MKL_NUM_THREADS="1",
     )
+    if launch is None:
+        # Libraries expect these; the ranks meet through a file.
+        environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    if launch is None or launch.on_one_machine:
+        environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    # Some container images set it, and it would override a variant's declared formats.
+    environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     if device == "cpu":
         # Libraries move to a GPU on their own when they see one.
         environment["CUDA_VISIBLE_DEVICES"] = ""

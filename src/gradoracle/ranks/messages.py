@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from gradoracle.cases import Case
+from gradoracle.ranks.launch import Launch
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,16 @@ class CountDevices:
 
 
 @dataclass(frozen=True)
+class NameDevice:
+    """Answer with the model of the first device, or None if its vendor does not tell."""
+
+
+@dataclass(frozen=True)
+class Digest:
+    """Answer with a digest of all the code that has been imported."""
+
+
+@dataclass(frozen=True)
 class Seat:
     """Start a rank, and answer with its process id. Its socket follows the message."""
 
@@ -29,6 +40,8 @@ class Seat:
     device: str
     folder: Path
     """Holds the group's rendezvous file, and each rank's last words."""
+    launch: Launch | None = None
+    """Under torchrun the ranks meet in its store, under the folder's name."""
 
     @property
     def traceback_file(self) -> Path:

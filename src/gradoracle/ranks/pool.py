@@ -1,5 +1,7 @@
 """The driver's way to run a case: it keeps one host and one group, and restarts them."""
 
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from gradoracle.backends.loading import Loaded
@@ -7,11 +9,15 @@ from gradoracle.cases import Case, Observation
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.group import Group
 from gradoracle.ranks.launcher import SETUP_TIMEOUT, Launcher
-from gradoracle.ranks.messages import CountDevices, Job, Load, Trouble
+from gradoracle.ranks.local import LocalRank, Rank
+from gradoracle.ranks.messages import CountDevices, Digest, Job, Load, NameDevice, Seat, Trouble
+from gradoracle.ranks.peers import Peers, RemoteRank
 
 
 class RankPool:
-    def __init__(self, device: str, log: Path, timeout: float) -> None:
+    def __init__(self, device: str, log: Path, timeout: float, peers: Peers | None = None) -> None:
+        self._peers = peers
+        self._launch = peers.launch if peers else None
         self._device = device
         self._log = log
         self._timeout = timeout
@@ -26,7 +32,19 @@ class RankPool:
         return loaded
 
     def device_count(self) -> int:
-        return int(self._host().ask(CountDevices()))
+        """How many ranks can each have a device."""
+        count = int(self._host().ask(CountDevices()))
+        if self._launch and count >= self._launch.local_world_size:
+            return self._launch.world_size
+        return count
+
+    def device_name(self) -> str | None:
+        name: str | None = self._host().ask(NameDevice())
+        return name
+
+    def code_digest(self) -> str:
+        """Of all that has been loaded so far."""
+        return str(self._host().ask(Digest()))
 
     def run(
         self, spec: str, variant: int, world_size: int, case: Case
@@ -55,15 +73,23 @@ class RankPool:
     def _host(self) -> Launcher:
         if not (self._launcher and self._launcher.alive):
             self.close()
-            self._launcher = Launcher(self._device, self._log)
+            self._launcher = Launcher(self._device, self._log, self._launch)
         return self._launcher
 
     def _group_for(self, spec: str, world_size: int) -> Group:
         launcher = self._host()
         if not self._group or self._group.closed or self._group_key != (spec, world_size):
             self.restart()
-            self.load(spec)
-            self._group = Group(launcher, spec, world_size, self._device)
+            self._group = Group(self._start(launcher, spec, self.load(spec), world_size))
             self._group_key = (spec, world_size)
             self._prepared.clear()
         return self._group
+
+    def _start(self, launcher: Launcher, spec: str, backend: Loaded, size: int) -> Iterator[Rank]:
+        folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
+        for rank in range(size):
+            seat = Seat(spec, rank, size, self._device, folder, self._launch)
+            if self._peers and rank > 0:
+                yield RemoteRank(self._peers, seat, backend)
+            else:
+                yield LocalRank(launcher, seat)

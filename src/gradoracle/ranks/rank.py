@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from gradoracle.backends import Context
 from gradoracle.backends.loading import load
@@ -20,6 +21,7 @@ from gradoracle.backends.tensors import snapshot
 from gradoracle.cases import Observation, Variant
 from gradoracle.errors import Unsupported
 from gradoracle.ranks.messages import Job, Seat, Trouble
+from gradoracle.ranks.precision import apply_declared_precision, precision_notes
 
 # Longer than any watchdog, so that a stuck collective is always seen as a hang.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
@@ -57,31 +59,42 @@ def perform(variant: Variant, job: Job, context: Context) -> Observation | Troub
         torch.default_generator.manual_seed(0)
         if context.device != "cpu":
             torch.manual_seed(0)
+        apply_declared_precision(variant)
         returned = variant.run(job.case, context)
     except Unsupported as reason:
-        return Trouble("unsupported", str(reason), context.rank)
+        return Trouble("unsupported", _text(reason), context.rank)
     except Exception as error:
         return _raised(error, context.rank)
     try:
-        return _portable(returned)
+        return _portable(returned, precision_notes(variant))
     except (TypeError, ValueError) as error:
         return Trouble("misbehaves", f"{variant.operation}: {error}", context.rank)
 
 
 def _join(seat: Seat) -> Context:
+    launch = seat.launch
+    local_rank = launch.local_rank if launch else seat.rank
+    local_size = launch.ranks_on_this_node(seat.world_size) if launch else seat.world_size
     os.environ.update(
         RANK=str(seat.rank),
-        LOCAL_RANK=str(seat.rank),
+        LOCAL_RANK=str(local_rank),
         WORLD_SIZE=str(seat.world_size),
-        LOCAL_WORLD_SIZE=str(seat.world_size),
+        LOCAL_WORLD_SIZE=str(local_size),
     )
     device = seat.device
     if device != "cpu":
-        torch.accelerator.set_device_index(seat.rank)
-        device = f"{device}:{seat.rank}"
+        torch.accelerator.set_device_index(local_rank)
+        device = f"{device}:{local_rank}"
+    store: Store
+    if launch:
+        shared = TCPStore(launch.address, launch.port, timeout=_COLLECTIVE_TIMEOUT)
+        store = PrefixStore(f"gradoracle/{launch.attempt}/{seat.folder.name}", shared)
+    else:
+        store = FileStore(str(seat.folder / "store"), seat.world_size)
+        store.set_timeout(_COLLECTIVE_TIMEOUT)
     dist.init_process_group(
         dist.Backend.default_device_backend_map[seat.device],
-        init_method=(seat.folder / "store").as_uri(),
+        store=store,
         rank=seat.rank,
         world_size=seat.world_size,
         timeout=_COLLECTIVE_TIMEOUT,
@@ -90,7 +103,7 @@ def _join(seat: Seat) -> Context:
     return Context(device=device, rank=seat.rank, world_size=seat.world_size, group=group)
 
 
-def _portable(returned: object) -> Observation:
+def _portable(returned: object, own_notes: tuple[str, ...]) -> Observation:
     if isinstance(returned, Mapping):
         returned = Observation(returned)
     if not isinstance(returned, Observation):
@@ -98,7 +111,7 @@ def _portable(returned: object) -> Observation:
             f"it returned {type(returned).__name__}; return an Observation, or a dict from "
             "output names to tensors"
         )
-    notes = tuple(map(str, returned.notes))
+    notes = (*map(_text, returned.notes), *own_notes)
     return Observation(_arrays(returned.outputs), _arrays(returned.witnesses), notes)
 
 
@@ -111,10 +124,15 @@ def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _raised(error: Exception, rank: int) -> Trouble:
-    text = "".join(traceback.format_exception(error))
+    text = _text("".join(traceback.format_exception(error)))
     print(text, file=sys.stderr, flush=True)
-    message = str(error).strip().partition("\n")[0]
+    message = _text(error).strip().partition("\n")[0]
     return Trouble("raises", message, rank, type(error).__name__, text)
+
+
+def _text(value: object) -> str:
+    # A lone surrogate, as from a file name, cannot be written to a report.
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 if __name__ == "__main__":

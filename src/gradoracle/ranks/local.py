@@ -1,0 +1,68 @@
+"""The handle on a rank that runs on this machine."""
+
+import os
+import signal
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+from gradoracle.cases import Observation
+from gradoracle.ranks.launcher import Launcher
+from gradoracle.ranks.messages import Job, Reap, Seat, Trouble
+
+
+class Rank(Protocol):
+    seat: Seat
+    connection: Connection
+    """Ready to read when `receive` has an answer."""
+
+    def send(self, job: Job) -> None: ...
+
+    def receive(self) -> Observation | Trouble: ...
+
+    def ask_for_stack(self) -> None:
+        """Make a stuck rank say where it is, which `last_words` returns a moment later."""
+
+    def last_words(self) -> str: ...
+
+    def stop(self) -> None: ...
+
+
+class LocalRank:
+    def __init__(self, launcher: Launcher, seat: Seat) -> None:
+        self.seat = seat
+        self._launcher = launcher
+        self._pid, self.connection = launcher.start_rank(seat)
+
+    def send(self, job: Job) -> None:
+        with suppress(OSError):  # A dead rank shows when its answer is read.
+            self.connection.send(job)
+
+    def receive(self) -> Observation | Trouble:
+        try:
+            answer: Observation | Trouble = self.connection.recv()
+        except (EOFError, OSError):
+            code = self._reap()
+            fate = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+            return Trouble("crashes", fate, self.seat.rank, traceback=self.last_words())
+        return answer
+
+    def ask_for_stack(self) -> None:
+        if not self.connection.closed:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGUSR1)
+
+    def last_words(self) -> str:
+        try:
+            return self.seat.traceback_file.read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def stop(self) -> None:
+        self._reap()
+
+    def _reap(self) -> int:
+        if self.connection.closed:
+            return 0
+        self.connection.close()
+        return int(self._launcher.ask(Reap(self._pid)) if self._launcher.alive else -signal.SIGKILL)
