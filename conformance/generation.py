@@ -1,11 +1,10 @@
-"""Which cases a cell runs, and how a failing one is made small. Hypothesis does the drawing.
+"""Which cases a cell runs. Hypothesis does the drawing.
 
 A pool of cases costs far less to draw than to run. So a cell draws more than it needs, and
 starts with those that add the most traits and pairs of traits.
 """
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from random import Random
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, Verbosity, find, settings
-from hypothesis.errors import Flaky, NoSuchExample
+from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
 from gradoracle.cases import Case
@@ -23,10 +22,6 @@ _POOL_PER_CASE = 4
 _SMALLEST_POOL = 48
 _LARGEST_POOL = 240
 _MOST_POOLS_WITHOUT_NEWS = 2
-
-
-class _OutOfBudget(BaseException):
-    """Leaves the shrinker, which would take an `Exception` for a failure."""
 
 
 @dataclass(frozen=True)
@@ -39,37 +34,16 @@ class Pool:
 
     def draw(self) -> list[Case]:
         drawn: list[Case] = []
-        self._find(lambda case: bool(drawn.append(case)))  # type: ignore[func-returns-value]
+
+        def keep(case: Case) -> bool:
+            drawn.append(case)
+            return False
+
+        self.find(keep)
         return drawn
 
-    def shrink(self, start: Case, fails: Callable[[Case], bool], seconds: float) -> Case | None:
-        """The simplest failing case found from `start`, or None if it is not drawn again.
-
-        Hypothesis shrinks only what it drew itself, so the pool is drawn again up to `start`.
-        """
-        known = {start.digest: True}
-        smallest: Case | None = None
-        deadline = 0.0
-
-        def still_fails(case: Case) -> bool:
-            nonlocal smallest, deadline
-            if smallest is None:
-                if case.digest != start.digest:
-                    return False
-                deadline = time.monotonic() + seconds
-            if case.digest not in known:
-                if time.monotonic() > deadline:
-                    raise _OutOfBudget
-                known[case.digest] = fails(case)
-            if known[case.digest] and (smallest is None or _size(case) <= _size(smallest)):
-                smallest = case
-            return known[case.digest]
-
-        with suppress(_OutOfBudget, Flaky):
-            self._find(still_fails)
-        return smallest
-
-    def _find(self, condition: Callable[[Case], bool]) -> None:
+    def find(self, condition: Callable[[Case], bool]) -> None:
+        """Draw the pool again. Once a case meets the condition, Hypothesis shrinks it."""
         # Every setting is explicit, because CI=true makes Hypothesis load another profile.
         explicit = settings(
             max_examples=self.size,
@@ -159,14 +133,3 @@ def _features(case: Case) -> list[tuple[str, ...]]:
     absent = [f"!{name}" for name, holds in case.trait_table().items() if not holds]
     singles = sorted([*case.traits, *absent])
     return [*((name,) for name in singles), *combinations(singles, 2)]
-
-
-def _size(case: Case) -> int:
-    """How much a reader must take in. The shrinker also tries cases that are larger."""
-    return _leaves(case.to_json()) + 4 * len(case.traits)
-
-
-def _leaves(data: object) -> int:
-    if isinstance(data, dict):
-        return sum(map(_leaves, data.values()))
-    return sum(map(_leaves, data)) if isinstance(data, list) else 1

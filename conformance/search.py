@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from gradoracle.cases import Case
 from gradoracle.conformance.generation import Drawn, Generator
+from gradoracle.conformance.shrinking import shrink
 from gradoracle.conformance.trial import Examiner, Subject, Trial
 from gradoracle.verdict.deviations import Deviation
-from gradoracle.verdict.mismatch import Mismatch
+from gradoracle.verdict.mismatch import WRONG_VALUES, Mismatch
 
-_MOST_GROUPS_PER_SIGNATURE = 2
-_MOST_SHRINKS = 4
+_VAGUE_KINDS = (WRONG_VALUES, "zeros", "factor")
+_MOST_GROUPS_PER_SIGNATURE = 3
+_MOST_SHRINKS = 5
 _MOST_HANGS = 3
 # Weak and refused cases are replaced, up to this multiple of the budget.
 _MOST_ATTEMPTS = 4
@@ -163,15 +165,18 @@ class Search:
         Two faults can share a signature. So a failure that lacks a trait of the group's
         smallest case starts a group of its own, while there is room.
         """
-        alike = [
-            group
-            for group in self.tally.groups
-            if not group.deviation and group.signature in mismatch.signatures
-        ]
-        for group in alike:
-            if group.case.traits - self.tally.plain_traits <= case.traits:
+        groups = [group for group in self.tally.groups if not group.deviation]
+        for group in groups:
+            telling = group.case.traits - self.tally.plain_traits
+            # One fault gives zeros in one case and a factor in the next, so those do not count
+            # as news where the traits already explain them.
+            vague = mismatch.kinds[0] in _VAGUE_KINDS and WRONG_VALUES in group.mismatch.kinds
+            alike = group.signature in mismatch.signatures or (
+                vague and bool(telling) and mismatch.quantity == group.mismatch.quantity
+            )
+            if alike and telling <= case.traits:
                 return group
-        same = [group for group in alike if group.signature == mismatch.signature]
+        same = [group for group in groups if group.signature == mismatch.signature]
         crowded = len(same) >= _MOST_GROUPS_PER_SIGNATURE or self._shrinks >= _MOST_SHRINKS
         return same[0] if same and (crowded or not same[0].shrunk) else None
 
@@ -180,7 +185,9 @@ class Search:
             return self._examine(case).showing(group.signature) is not None
 
         self._shrinks += 1
-        smallest = drawn.pool.shrink(group.case, fails, self._budget.shrink_seconds)
+        plain = {name: values[0] for name, values in self._subject.variant.options.items()}
+        seconds = self._budget.shrink_seconds / self._shrinks
+        smallest = shrink(drawn.case, drawn.pool, plain, fails, seconds)
         # On fresh ranks, as `replay` will run it.
-        if smallest and (shown := self._examine(smallest, fresh=True).showing(group.signature)):
+        if shown := self._examine(smallest, fresh=True).showing(group.signature):
             group.case, group.mismatch, group.shrunk = smallest, shown, True

@@ -3,12 +3,28 @@
 Core cases keep every norm, and the factor that clips it, well inside the dtype's normal range.
 """
 
+import math
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
-from gradoracle.cases import Array
-from gradoracle.cases.clipping import NormClipCase, ValueClipCase, norm_of
+from gradoracle.cases import FORMATS, Array
+from gradoracle.cases.clipping import (
+    ClippedStepsCase,
+    Edit,
+    ExampleClipCase,
+    LongNormCase,
+    NormClipCase,
+    ValueClipCase,
+    norm_of,
+    window_norm,
+)
+from gradoracle.cases.training import StepsCase
+from gradoracle.oracle.layers import per_example_gradients
+from gradoracle.strategies.layers import draw_layer
 from gradoracle.strategies.space import Space, between, pick, sometimes
+from gradoracle.strategies.training import draw_steps
 from gradoracle.strategies.values import LAYOUTS, draw_filler, draw_shapes
 
 # The limit as a multiple of the norm: over, under, at and on both sides of the threshold.
@@ -48,6 +64,123 @@ def value_clip_cases(draw: st.DrawFn, space: Space) -> ValueClipCase:
     )
 
 
+@st.composite
+def extreme_norm_cases(draw: st.DrawFn, space: Space) -> NormClipCase:
+    """The gradient, its norm and the result all fit the dtype; what lies between may not."""
+    held, norm_type = space.format, space.choose(draw, "norm_type")
+    fill = draw_filler(draw, held, ("counting", "integers", "normal", "constant"))
+    unit = [fill((between(draw, 1, 4),)) for _ in range(between(draw, 1, 2))]
+    top = held.max_exponent
+    size = 2.0 ** pick(draw, (0, top, top - 2, top * 3 // 4, 4 - top, -top * 3 // 4, -17))
+    gradients = tuple(held.round(g / (norm_of(unit, norm_type) or 1) * size) for g in unit)
+    return NormClipCase(
+        dtype=space.dtype,
+        gradients=gradients,
+        max_norm=pick(draw, (1.0, 1e-3, 2.0 ** (6 - top), size / 2)),
+        norm_type=norm_type,
+        options=space.draw_options(draw),
+    )
+
+
+@st.composite
+def long_norm_cases(draw: st.DrawFn, space: Space) -> LongNormCase:
+    fill = draw_filler(draw, space.format, ("counting", "constant", "normal"))
+    length = pick(draw, (1, 2, 8))
+    return LongNormCase(
+        dtype=space.dtype,
+        pattern=fill((length,), 2.0**-13 if space.dtype == "float16" else 1),
+        repeats=2 ** pick(draw, (13, 17, 21, 25)) // length,
+        norm_type=space.choose(draw, "norm_type"),
+        options=space.draw_options(draw),
+    )
+
+
+@st.composite
+def clipped_step_cases(draw: st.DrawFn, space: Space, edited: bool = False) -> ClippedStepsCase:
+    loss_scale = space.choose(draw, "loss_scale")
+    if space.dtype == "float16":
+        # The scaled gradient must fit, and the weights must not vanish.
+        scale = max(2.0 ** pick(draw, (0, 0, 4, -3, -7)) / loss_scale, 2.0**-11)
+    else:
+        scale = 2.0 ** pick(draw, (0, 0, 0, 4, -4, 16, 36, -17, -21, -30))
+    steps = draw_steps(draw, space, scale, loss_scale, pick(draw, (1, 1, 2, 3)))
+    clip = space.choose(draw, "clip")
+    norm_type = space.choose(draw, "norm_type") if clip == "norm" else 2.0
+    window = pick(draw, steps.windows)
+    limit = _draw_limit(
+        draw, space, window_norm(window, math.inf if clip == "value" else norm_type)
+    )
+    edit = _draw_edit(draw, space, steps, window_norm(window, math.inf)) if edited else None
+    if not edited and (kind := space.choose(draw, "non_finite")):
+        _spoil(draw, steps, kind)
+    return ClippedStepsCase(
+        **vars(steps),
+        clip=clip,
+        limit=float(space.format.round(limit)) if clip == "value" else limit,
+        norm_type=norm_type,
+        inspect=sometimes(draw),
+        edit=edit,
+    )
+
+
+def edited_step_cases(space: Space) -> st.SearchStrategy[ClippedStepsCase]:
+    return clipped_step_cases(space, edited=True)
+
+
+@st.composite
+def example_clip_cases(draw: st.DrawFn, space: Space) -> ExampleClipCase:
+    fill = draw_filler(draw, space.format)
+    splitting = space.choose(draw, "passes")
+    passes = 1 if splitting == "one" else between(draw, 2, 3)
+    examples = passes * between(draw, 1, 4 // passes + 1)
+    # In float16, squared norms must fit as well as norms.
+    exponents = (-4, -5) if space.dtype == "float16" else (0, 0, 0, 10, -6, -21)
+    sizes = 2.0 ** (pick(draw, exponents) - fill.random.integers(0, 3, examples))
+    layers = []
+    for _ in range(pick(draw, (1, 1, 2, 3))):
+        layer = draw_layer(draw, space.choose(draw, "layer"), examples, fill)
+        layers.append(replace(layer, upstream=space.format.round((layer.upstream.T * sizes).T)))
+    gradients = [g for layer in layers for g in per_example_gradients(layer).values()]
+    per_layer = space.choose(draw, "per_layer")
+    chosen = between(draw, 0, examples - 1)
+    groups = [[gradient] for gradient in gradients] if per_layer else [gradients]
+    norms = (norm_of((gradient[chosen] for gradient in group), 2) for group in groups)
+    return ExampleClipCase(
+        dtype=space.dtype,
+        layers=tuple(layers),
+        limits=tuple(_draw_limit(draw, space, norm, _LIMIT_RATIOS[:8]) for norm in norms),
+        per_layer=per_layer,
+        expected_batch_size=between(draw, 1, 6) if sometimes(draw) else None,
+        passes=passes,
+        virtual_steps=splitting == "virtual",
+        options=space.draw_options(draw),
+    )
+
+
+def _draw_edit(draw: st.DrawFn, space: Space, steps: StepsCase, largest: float) -> Edit:
+    # A library need not hold a gradient for a parameter that a window leaves out.
+    editable = tuple(
+        index
+        for index in range(len(steps.shapes))
+        if all(any(m[0][index] is not None for m in window) for window in steps.windows)
+    )
+    chosen = editable[: between(draw, 1, len(editable))] if sometimes(draw, 3) else editable
+    if sometimes(draw):
+        return Edit(kind="multiply", amount=pick(draw, (0.25, 4.0, 2.0**-5)), parameters=chosen)
+    amount = space.format.round(largest * pick(draw, (0.5, 0.125, 0.75)))
+    return Edit(kind="clamp", amount=float(amount), parameters=chosen)
+
+
+def _spoil(draw: st.DrawFn, steps: StepsCase, kind: str) -> None:
+    """Make one element non-finite, on one rank in one microbatch of one step."""
+    gradients = pick(draw, pick(draw, pick(draw, steps.windows)))
+    gradient = pick(draw, [gradient for gradient in gradients if gradient is not None])
+    value = np.nan if kind == "nan" else np.inf
+    if kind == "overflow" and steps.loss_scale >= 8 * steps.microbatches:
+        value = 2.0 ** FORMATS[steps.dtype].max_exponent
+    gradient.flat[pick(draw, (0, -1, gradient.size // 2))] = value * pick(draw, (1, -1))
+
+
 def _draw_gradients(draw: st.DrawFn, space: Space, scale: float) -> tuple[Array | None, ...]:
     fill = draw_filler(draw, space.format)
     gradients: list[Array | None] = [fill(shape, scale) for shape in draw_shapes(draw, most=6)]
@@ -58,8 +191,10 @@ def _draw_gradients(draw: st.DrawFn, space: Space, scale: float) -> tuple[Array 
     return tuple(gradients)
 
 
-def _draw_limit(draw: st.DrawFn, space: Space, norm: float) -> float:
-    limit = (norm or 1.0) * pick(draw, _LIMIT_RATIOS)
+def _draw_limit(
+    draw: st.DrawFn, space: Space, norm: float, ratios: tuple[float, ...] = _LIMIT_RATIOS
+) -> float:
+    limit = (norm or 1.0) * pick(draw, ratios)
     if space.dtype == "float16":
         limit = min(max(limit, 2.0**-10), 2.0**14)
     return limit

@@ -6,9 +6,18 @@ import torch
 from torch import nn
 
 from gradoracle.backends import Context
+from gradoracle.backends.loop import NO_SCALER, NO_SKIPPING
 from gradoracle.backends.tensors import to_tensor
+from gradoracle.backends.torch.parallel import (
+    DDP_OPTIONS,
+    FSDP_LIMITS,
+    FSDP_OPTIONS,
+    DdpLoop,
+    FsdpLoop,
+    ScalerLoop,
+)
 from gradoracle.cases import Variant
-from gradoracle.cases.clipping import NormClipCase, ValueClipCase
+from gradoracle.cases.clipping import LongNormCase, NormClipCase, ValueClipCase
 
 
 def clip_by_norm(case: NormClipCase, context: Context) -> dict[str, Any]:
@@ -23,6 +32,11 @@ def clip_by_value(case: ValueClipCase, context: Context) -> dict[str, Any]:
     parameters = _parameters(case, context)
     nn.utils.clip_grad_value_(_as_given(parameters, case), case.limit, foreach=_foreach(case))
     return {f"grad/p{i}": parameters[i].grad for i in case.present}
+
+
+def long_norm(case: LongNormCase, context: Context) -> dict[str, Any]:
+    gradient = to_tensor(case.pattern, case.dtype, context).expand(case.repeats, -1).contiguous()
+    return {"norm": nn.utils.get_total_norm(gradient, case.norm_type, foreach=_foreach(case))}
 
 
 def _parameters(case: NormClipCase | ValueClipCase, context: Context) -> list[torch.Tensor]:
@@ -51,4 +65,39 @@ _LOCAL = {**_FOREACH, "lazy_parameters": (False, True)}
 VARIANTS = (
     Variant(name="utils", operation="clip_by_norm", run=clip_by_norm, options=_LOCAL),
     Variant(name="utils", operation="clip_by_value", run=clip_by_value, options=_LOCAL),
+    Variant(
+        name="utils",
+        operation="long_norm",
+        run=long_norm,
+        options={"foreach": (None, False)},
+        cost="heavy",
+    ),
+    Variant(
+        name="ddp",
+        operation="clipped_steps",
+        run=lambda case, context: DdpLoop(case, context).clipped_steps(case),
+        max_ranks=None,
+        limits=NO_SCALER | NO_SKIPPING,
+        options=_FOREACH | DDP_OPTIONS,
+        cost="medium",
+    ),
+    Variant(
+        name="grad-scaler",
+        operation="clipped_steps",
+        run=lambda case, context: ScalerLoop(case, context).clipped_steps(case),
+        max_ranks=None,
+        gaps={"float16": "GradScaler refuses to unscale float16 gradients"},
+        options=_FOREACH | DDP_OPTIONS | {"growing_scale": (False, True)},
+        cost="medium",
+    ),
+    Variant(
+        name="fsdp2",
+        operation="clipped_steps",
+        run=lambda case, context: FsdpLoop(case, context).clipped_steps(case),
+        min_ranks=2,
+        max_ranks=None,
+        limits=NO_SCALER | NO_SKIPPING | FSDP_LIMITS,
+        options=_FOREACH | FSDP_OPTIONS,
+        cost="medium",
+    ),
 )

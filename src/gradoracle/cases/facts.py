@@ -31,6 +31,8 @@ class Variant:
     """`(case, context) -> observation`. By default, the backend's method named `operation`."""
     prepare: Callable[[Any], None] | None = None
     """`(context) -> None`, for slow set-up such as a build. It may raise `Unsupported`."""
+    builds: str | None = None
+    """What `prepare` compiles, as a reason for the quick profile to leave the variant out."""
     zero_stage: int | None = None
     min_ranks: int = 1
     max_ranks: int | None = 1

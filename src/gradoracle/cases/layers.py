@@ -107,10 +107,13 @@ def layer_traits(*layers: Layer) -> dict[str, bool]:
         "bias": any(layer.bias for layer in linear) or any(layer.bias for layer in convolutions),
         "non-contiguous-input": any(layer.layout != "contiguous" for layer in layers),
         "sequence-input": any(layer.inputs.ndim > 2 for layer in linear),
+        "four-axis-input": any(layer.inputs.ndim > 3 for layer in linear),
         "convolution": bool(convolutions),
         "conv2d": any(len(window.kernel) == 2 for window in windows),
         "conv3d": any(len(window.kernel) == 3 for window in windows),
-        "non-contiguous-image": any(layer.layout != "contiguous" for layer in convolutions),
+        "non-contiguous-image": any(
+            layer.layout != "contiguous" and layer.inputs.ndim == 4 for layer in convolutions
+        ),
         "stride": any(max(window.stride) > 1 for window in windows),
         "dilation": any(window.spans != window.kernel for window in windows),
         "groups": any(layer.groups > 1 for layer in convolutions),

@@ -1,0 +1,44 @@
+"""A new Accelerator for each case, confirmed to run as the case asks."""
+
+import os
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs
+from torch.nn.parallel import DistributedDataParallel
+
+from gradoracle.backends import Context
+
+
+def forget_state() -> None:
+    """Accelerate keeps its settings in singletons and in the environment."""
+    for state in (AcceleratorState, PartialState, GradientState):
+        state._shared_state.clear()
+    for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
+        del os.environ[name]
+
+
+def new_accelerator(context: Context, *, find_unused: bool = False, **arguments: Any) -> Any:
+    """With a DeepSpeed plugin, call `forget_state` before making the plugin."""
+    with_deepspeed = "deepspeed_plugin" in arguments
+    if not with_deepspeed:
+        forget_state()
+    accelerator = Accelerator(
+        # With cpu=True the DeepSpeed plugin is silently ignored.
+        cpu=context.device == "cpu" and not with_deepspeed,
+        kwargs_handlers=[
+            InitProcessGroupKwargs(backend=torch.distributed.get_backend()),
+            DistributedDataParallelKwargs(find_unused_parameters=find_unused),
+        ],
+        **arguments,
+    )
+    if accelerator.num_processes != context.world_size:
+        raise RuntimeError(f"Accelerate sees {accelerator.num_processes} processes")
+    return accelerator
+
+
+def confirm_distributed(model: object, context: Context) -> None:
+    if context.world_size > 1 and not isinstance(model, DistributedDataParallel):
+        raise RuntimeError(f"Accelerate prepared a {type(model).__name__}, not a DDP model")

@@ -1,0 +1,79 @@
+"""Accelerate's ways to accumulate: `no_sync`, `trigger_sync_in_backward` and `accumulate()`."""
+
+from gradoracle.backends.accelerate.loader import (
+    accumulate_with_ddp,
+    accumulate_with_deepspeed,
+    require_deepspeed,
+)
+from gradoracle.backends.accelerate.loops import AcceleratedLoop, ForwardsFirstLoop
+from gradoracle.backends.loop import NO_SCALER, OWN_ACCUMULATION
+from gradoracle.cases import Only, Scalar, Variant
+from gradoracle.names import ZERO_STAGES
+
+_LIMITS = {
+    **NO_SCALER,
+    **OWN_ACCUMULATION,
+    "communication_dtype": Only((None,), "communication hooks are checked on torch's DDP"),
+}
+_LOADING: dict[str, tuple[Scalar, ...]] = {
+    "dispatch_batches": (False, True),
+    "data": ("ordered", "shuffled", "stream"),
+}
+_PER_RANK = {"scheduler_steps": "one-per-rank"}
+
+VARIANTS = (
+    Variant(
+        name="no-sync",
+        operation="accumulate",
+        run=lambda case, context: AcceleratedLoop(case, context).accumulate(case),
+        max_ranks=None,
+        limits=_LIMITS,
+        conventions=_PER_RANK,
+        options={"zero_in_place": (False, True)},
+        cost="medium",
+    ),
+    Variant(
+        name="trigger-sync",
+        operation="accumulate",
+        run=lambda case, context: ForwardsFirstLoop(case, context).accumulate(case),
+        min_ranks=2,
+        max_ranks=None,
+        limits=_LIMITS | {"unused": Only(("never",), "DDP finds unused parameters in a forward")},
+        conventions=_PER_RANK,
+        cost="medium",
+    ),
+    Variant(
+        name="accumulate",
+        operation="accumulate_over_loader",
+        run=accumulate_with_ddp,
+        max_ranks=None,
+        conventions=_PER_RANK,
+        options=_LOADING,
+        cost="medium",
+    ),
+    Variant(
+        name="split-batches",
+        operation="accumulate_over_loader",
+        run=accumulate_with_ddp,
+        min_ranks=2,
+        max_ranks=None,
+        options=_LOADING | {"split_batches": (True,)},
+        cost="medium",
+    ),
+    *(
+        Variant(
+            name="deepspeed-plugin",
+            operation="accumulate_over_loader",
+            run=accumulate_with_deepspeed,
+            prepare=require_deepspeed,
+            zero_stage=stage,
+            max_ranks=None,
+            gaps={"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"},
+            conventions=_PER_RANK,
+            unobserved={"held": "the engine steps inside backward"},
+            options=_LOADING | ({"offload": (False, True)} if stage else {}),
+            cost="heavy",
+        )
+        for stage in ZERO_STAGES
+    ),
+)

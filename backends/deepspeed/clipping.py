@@ -1,0 +1,112 @@
+"""The engine's `gradient_clipping`, with and without edits between backward and step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradoracle.backends import Context
+from gradoracle.backends.deepspeed.engine import GAPS, deepspeed, notes
+from gradoracle.backends.deepspeed.options import config_options
+from gradoracle.backends.deepspeed.steps import (
+    DTYPE_GROUPS,
+    Session,
+    probe_session,
+    step_config,
+    step_limits,
+)
+from gradoracle.backends.probe import inputs_of, observed
+from gradoracle.cases import Observation, Only, Variant
+from gradoracle.cases.clipping import ClippedStepsCase, Edit
+from gradoracle.names import ZERO_STAGES
+
+
+def clipped_steps(case: ClippedStepsCase, context: Context) -> Observation:
+    config = step_config(case, context)
+    if case.clip == "norm":
+        config["gradient_clipping"] = case.limit
+    local = case.options.get("access") == "local"
+    outputs: dict[str, Any] = {}
+    with probe_session(case, context, config) as session:
+        engine = session.engine
+
+        def gradients() -> list[torch.Tensor | None]:
+            return _gather_shards(session, case) if local else session.full_gradients()
+
+        for step, window in enumerate(case.windows):
+            for position, microbatch in enumerate(window):
+                if position:
+                    engine.step()
+                engine.backward(engine(inputs_of(microbatch, case, context)))
+            if case.inspect:
+                outputs |= observed(f"gradient/step{step}", gradients())
+            if case.edit:
+                _apply(case.edit, session, local)
+                if case.inspect:
+                    outputs |= observed(f"edited/step{step}", gradients())
+            skipped_before = engine.skipped_steps
+            engine.step()
+            outputs[f"skipped/step{step}"] = engine.skipped_steps - skipped_before
+            outputs[f"norm/step{step}"] = engine.get_global_grad_norm()
+            outputs |= observed(f"weight/step{step}", session.weights())
+    return Observation(outputs, notes=notes(case.dtype))
+
+
+def _apply(edit: Edit, session: Session, local: bool) -> None:
+    utils = deepspeed.utils
+    get = utils.safe_get_local_grad if local else utils.safe_get_full_grad
+    put = utils.safe_set_local_grad if local else utils.safe_set_full_grad
+    bound = edit.amount * session.loss_scale
+    for index in edit.parameters:
+        weight = session.probe.weights[index]
+        gradient = get(weight)
+        put(
+            weight,
+            gradient.clamp(-bound, bound) if edit.kind == "clamp" else gradient * edit.amount,
+        )
+
+
+def _gather_shards(session: Session, case: ClippedStepsCase) -> list[torch.Tensor | None]:
+    gathered = []
+    for weight, shape in zip(session.probe.weights, case.shapes, strict=True):
+        shard = deepspeed.utils.safe_get_local_grad(weight).to(session.engine.device).contiguous()
+        shards = [torch.empty_like(shard) for _ in range(case.world_size)]
+        dist.all_gather(shards, shard)
+        gathered.append(session.unscaled(torch.cat(shards)[: weight.ds_numel].view(shape)))
+    return gathered
+
+
+def _variants() -> Iterator[Variant]:
+    for stage in ZERO_STAGES:
+        for dtypes in DTYPE_GROUPS:
+            limits = step_limits(dtypes) | {
+                "clip": Only(("norm", "none"), "the engine clips by norm only"),
+                "norm_type": Only((2.0,), "the engine clips by the 2-norm only"),
+            }
+            unobserved = {"grad": "the engine clips inside its step"}
+            options = config_options(stage) | {"frozen_parameter": (False, False, True)}
+            if stage == 0 and "float32" in dtypes:
+                limits["non_finite"] = Only((None,), "stage 0 in float32 checks for no overflow")
+                unobserved["norm"] = "stage 0 in float32 reports no norm"
+            if stage == 3:
+                options["access"] = ("full", "local")
+            if "float16" in dtypes:
+                options["loss_scaling"] = ("static", "static", "dynamic", "growing")
+            for operation in ("clipped_steps", "edited_steps"):
+                yield Variant(
+                    name="engine",
+                    operation=operation,
+                    run=clipped_steps,
+                    zero_stage=stage,
+                    max_ranks=None,
+                    dtypes=dtypes,
+                    gaps=GAPS,
+                    limits=limits,
+                    unobserved=unobserved,
+                    options=options,
+                    cost="medium",
+                )
+
+
+VARIANTS = tuple(_variants())

@@ -1,0 +1,77 @@
+"""An engine around the probe model, and access to its gradients and weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradoracle.backends import Context
+from gradoracle.backends.deepspeed.engine import base_config, deepspeed, running_engine
+from gradoracle.backends.deepspeed.options import apply_options
+from gradoracle.backends.probe import Probe, probe_for, scheduler_for, sgd
+from gradoracle.cases import Only
+from gradoracle.cases.training import StepsCase
+
+DTYPE_GROUPS = (("float64", "float32"), ("bfloat16",), ("float16",))
+
+
+def step_limits(dtypes: tuple[str, ...]) -> dict[str, Only]:
+    limits = {"unused": Only(("never", "on-all-ranks"), "all ranks must use the same parameters")}
+    if "float16" not in dtypes:
+        limits["loss_scale"] = Only((1.0,), "only float16 training scales the loss")
+    return limits
+
+
+def step_config(case: StepsCase, context: Context) -> dict[str, Any]:
+    config = base_config(
+        case.dtype, context, microbatches=case.microbatches, loss_scale=case.loss_scale
+    )
+    apply_options(config, case.options)
+    scaling = case.options.get("loss_scaling", "static")
+    # An overflow at the smallest scale is an error by design, so a scale of 1 stays static.
+    if scaling != "static" and case.loss_scale > 1:
+        config["fp16"].update(
+            loss_scale=0,
+            initial_scale_power=int(math.log2(case.loss_scale)),
+            loss_scale_window=1 if scaling == "growing" else 1000,
+            hysteresis=1,
+        )
+    return config
+
+
+@dataclass(frozen=True)
+class Session:
+    engine: Any
+    probe: Probe
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that gradients carry between backward and step."""
+        optimizer = self.engine.optimizer
+        holder = getattr(optimizer, "loss_scale_config", optimizer)
+        return float(getattr(holder, "cur_scale", 1)) if self.engine.fp16_enabled() else 1.0
+
+    def unscaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else gradient.double() / self.loss_scale
+
+    def full_gradients(self) -> list[torch.Tensor | None]:
+        return [self.unscaled(deepspeed.utils.safe_get_full_grad(w)) for w in self.probe.weights]
+
+    def weights(self) -> list[torch.Tensor]:
+        """As the next forward pass will see them."""
+        with deepspeed.zero.GatheredParameters(self.probe.weights):
+            return [weight.detach().clone() for weight in self.probe.weights]
+
+
+@contextmanager
+def probe_session(
+    case: StepsCase, context: Context, config: dict[str, Any], *, scheduled: bool = False
+) -> Iterator[Session]:
+    probe = probe_for(case, context)
+    optimizer = sgd(probe, case)
+    scheduler = scheduler_for(optimizer, scheduled) if scheduled else None
+    with running_engine(probe, optimizer, config, lr_scheduler=scheduler) as engine:
+        yield Session(engine, probe)

@@ -1,0 +1,109 @@
+"""The training loop that users write by hand. An adapter overrides the calls that it wraps."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradoracle.backends.probe import Inputs, Probe, inputs_of, observed, scheduler_for, sgd
+from gradoracle.backends.protocol import Context
+from gradoracle.cases import Only
+from gradoracle.cases.accumulation import AccumulationCase
+from gradoracle.cases.clipping import ClippedStepsCase
+from gradoracle.cases.training import StepsCase
+
+NO_SCALER = {"loss_scale": Only((1.0,), "no loss scaler is in use")}
+NO_SKIPPING = {"non_finite": Only((None,), "only a loss scaler skips steps")}
+OWN_ACCUMULATION = {
+    "accumulation_dtype": Only((None,), "gradients accumulate in the parameter's dtype"),
+    "sum_over_ranks": Only((False,), "gradients are always averaged"),
+}
+
+
+class Loop:
+    def __init__(self, case: StepsCase, context: Context, probe: Probe) -> None:
+        self.case = case
+        self.context = context
+        self.probe = probe
+        self.model: Any = probe
+        self.optimizer: Any = sgd(probe, case)
+        self.scheduler = scheduler_for(self.optimizer, getattr(case, "scheduled", False))
+
+    def syncing(self, sync: bool) -> AbstractContextManager[object]:
+        """The context for one microbatch's forward and backward."""
+        return nullcontext()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        torch.autograd.backward(loss / self.case.microbatches)
+
+    def begin_window(self, inputs: Sequence[Inputs]) -> None:
+        self._inputs = inputs
+
+    def run_microbatch(self, position: int, sync: bool) -> None:
+        with self.syncing(sync):
+            self.backward(self.model(self._inputs[position]))
+
+    def unscale(self) -> None:
+        pass
+
+    def clip_by_norm(self, limit: float, norm_type: float) -> Any:
+        return nn.utils.clip_grad_norm_(
+            self.model.parameters(), limit, norm_type, foreach=self._foreach
+        )
+
+    def clip_by_value(self, limit: float) -> None:
+        nn.utils.clip_grad_value_(self.model.parameters(), limit, foreach=self._foreach)
+
+    def step(self) -> bool:
+        """Update the weights, and say whether the update was skipped."""
+        self.optimizer.step()
+        return False
+
+    def clipped_steps(self, case: ClippedStepsCase) -> dict[str, Any]:
+        outputs: dict[str, Any] = {}
+        for step, window in enumerate(case.windows):
+            self.begin_window([inputs_of(microbatch, case, self.context) for microbatch in window])
+            for position in range(len(window)):
+                self.run_microbatch(position, position == len(window) - 1)
+            self.unscale()
+            if case.inspect:
+                outputs |= self._gradients(f"gradient/step{step}")
+            if case.clip == "norm":
+                outputs[f"norm/step{step}"] = self.clip_by_norm(case.limit, case.norm_type)
+            elif case.clip == "value":
+                self.clip_by_value(case.limit)
+            outputs |= self._gradients(f"grad/step{step}")
+            outputs[f"skipped/step{step}"] = self.step()
+            self._clear()
+            outputs |= observed(f"weight/step{step}", self.probe.weights)
+        return outputs
+
+    def accumulate(self, case: AccumulationCase, *, sees_local: bool = True) -> dict[str, Any]:
+        outputs: dict[str, Any] = {}
+        for step, window in enumerate(case.windows):
+            self.begin_window([inputs_of(microbatch, case, self.context) for microbatch in window])
+            for position in range(len(window)):
+                place = f"step{step}/micro{position}"
+                sync = case.syncs(position, len(window))
+                self.run_microbatch(position, sync)
+                if case.inspect and (sync or sees_local):
+                    outputs |= self._gradients(f"{'synced' if sync else 'local'}/{place}")
+                if position == len(window) - 1:
+                    self.step()
+                    self.scheduler.step()
+                    self._clear()
+                outputs |= observed(f"weight/{place}", self.probe.weights)
+                outputs[f"lr/{place}"] = self.optimizer.param_groups[0]["lr"]
+        return outputs
+
+    @property
+    def _foreach(self) -> Any:
+        return self.case.options.get("foreach")
+
+    def _clear(self) -> None:
+        self.optimizer.zero_grad(set_to_none=not self.case.options.get("zero_in_place"))
+
+    def _gradients(self, prefix: str) -> dict[str, Any]:
+        return observed(prefix, (weight.grad for weight in self.probe.weights))

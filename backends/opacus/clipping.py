@@ -1,0 +1,110 @@
+"""Opacus's per-example clipping with the noise off, by hooks and by ghost norms."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
+from opacus import GradSampleModule
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping, DPPerLayerOptimizer
+from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+from torch import nn
+
+from gradoracle.backends import Context
+from gradoracle.backends.layers import build_module, layer_input
+from gradoracle.backends.tensors import to_tensor
+from gradoracle.cases import Only, Variant
+from gradoracle.cases.clipping import ExampleClipCase
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [layer(each) for layer, each in zip(self.layers, inputs, strict=True)]
+
+
+class _InnerProduct:
+    """A criterion whose gradient with respect to each output is that output's target."""
+
+    def __init__(self, reduction: str) -> None:
+        self.reduction = reduction
+
+    def __call__(self, outputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
+        pairs = zip(outputs, targets, strict=True)
+        losses = torch.stack([(output * target).flatten(1).sum(1) for output, target in pairs]).sum(
+            0
+        )
+        return {"none": losses, "sum": losses.sum(), "mean": losses.mean()}[self.reduction]
+
+
+def clip_per_example(case: ExampleClipCase, context: Context, *, two_pass: bool) -> dict[str, Any]:
+    network = _SideBySide([build_module(layer, case.dtype, context) for layer in case.layers])
+    reduction = "sum" if case.expected_batch_size is None else "mean"
+    limit = list(case.limits) if case.per_layer else case.limits[0]
+    private = partial(
+        _optimizer_type(case, two_pass),
+        torch.optim.SGD(network.parameters(), lr=1.0),
+        noise_multiplier=0.0,
+        max_grad_norm=limit,
+        expected_batch_size=case.expected_batch_size or case.examples,
+        loss_reduction=reduction,
+    )
+    criterion: Any = _InnerProduct(reduction)
+    if two_pass:
+        model = GradSampleModuleFastGradientClipping(
+            network,
+            loss_reduction=reduction,
+            max_grad_norm=limit,
+            use_ghost_clipping=case.options.get("use_ghost_clipping", True),
+        )
+        optimizer = private()
+        criterion = DPLossFastGradientClipping(model, optimizer, criterion, reduction)
+    else:
+        model, optimizer = GradSampleModule(network, loss_reduction=reduction), private()
+
+    inputs = [layer_input(layer, case.dtype, context) for layer in case.layers]
+    targets = [to_tensor(layer.upstream, case.dtype, context) for layer in case.layers]
+    size = case.examples // case.passes
+    # A first step on the same batch leaves state behind that must not reach the second.
+    for _ in range(2 if case.options.get("second_step") else 1):
+        optimizer.zero_grad()
+        for start in range(0, case.examples, size):
+            part = slice(start, start + size)
+            criterion(model([x[part] for x in inputs]), [t[part] for t in targets]).backward()
+            if case.virtual_steps and part.stop < case.examples:
+                optimizer.signal_skip_step(True)
+                optimizer.step()
+                optimizer.zero_grad()
+        optimizer.step()
+    return {f"grad/p{index}": weight.grad for index, weight in enumerate(network.parameters())}
+
+
+def _optimizer_type(case: ExampleClipCase, two_pass: bool) -> Any:
+    if two_pass:
+        return DPOptimizerFastGradientClipping
+    return DPPerLayerOptimizer if case.per_layer else DPOptimizer
+
+
+VARIANTS = (
+    Variant(
+        name="hooks",
+        operation="clip_per_example",
+        run=partial(clip_per_example, two_pass=False),
+        options={"second_step": (False, True)},
+    ),
+    Variant(
+        name="ghost",
+        operation="clip_per_example",
+        run=partial(clip_per_example, two_pass=True),
+        limits={
+            "per_layer": Only((False,), "ghost clipping is flat only"),
+            "passes": Only(("one", "virtual"), "each backward clears the gradient"),
+        },
+        conventions={"example_norm": "gram"},
+        options={"second_step": (False, True), "use_ghost_clipping": (True, True, False)},
+    ),
+)

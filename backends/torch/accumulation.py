@@ -1,0 +1,40 @@
+"""Accumulation under DDP's `no_sync`, and under FSDP2 with gradient sync off."""
+
+from gradoracle.backends.loop import NO_SCALER, OWN_ACCUMULATION
+from gradoracle.backends.torch.parallel import (
+    DDP_OPTIONS,
+    FSDP_LIMITS,
+    FSDP_OPTIONS,
+    DdpLoop,
+    FsdpLoop,
+)
+from gradoracle.cases import Only, Variant
+
+_HOOKS = Only((None, "bfloat16", "float16"), "DDP's built-in hooks compress to these only")
+
+VARIANTS = (
+    Variant(
+        name="ddp",
+        operation="accumulate",
+        run=lambda case, context: DdpLoop(case, context).accumulate(case),
+        max_ranks=None,
+        limits=NO_SCALER | OWN_ACCUMULATION | {"communication_dtype": _HOOKS},
+        options=DDP_OPTIONS,
+        cost="medium",
+    ),
+    Variant(
+        name="fsdp2",
+        operation="accumulate",
+        run=lambda case, context: FsdpLoop(case, context).accumulate(case, sees_local=False),
+        max_ranks=None,
+        limits={
+            **NO_SCALER,
+            **FSDP_LIMITS,
+            "accumulation_dtype": Only((None,), "gradients accumulate in the reduce dtype"),
+        },
+        unobserved={"local": "FSDP2 keeps an unsynced gradient private"},
+        conventions={"accumulates_in": "communication"},
+        options=FSDP_OPTIONS,
+        cost="medium",
+    ),
+)

@@ -1,0 +1,121 @@
+"""Training loops under DDP, GradScaler and FSDP2."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from gradoracle.backends import Context
+from gradoracle.backends.loop import Loop
+from gradoracle.backends.probe import probe_for
+from gradoracle.backends.tensors import torch_dtype
+from gradoracle.cases import Only, Scalar
+from gradoracle.cases.training import StepsCase
+
+_COMMON: dict[str, tuple[Scalar, ...]] = {
+    "zero_in_place": (False, True),
+    "frozen_parameter": (False, False, True),
+}
+DDP_OPTIONS = _COMMON | {
+    "tiny_buckets": (False, True),
+    "gradient_as_bucket_view": (False, True),
+    "find_unused_parameters": (False, True),
+}
+FSDP_OPTIONS = _COMMON | {
+    "shard_each_module": (False, True),
+    "reshard_after_forward": (True, False),
+    "float32_master": (False, True),
+    "hybrid_shard": (False, False, True),
+}
+FSDP_LIMITS = {
+    "unused": Only(("never", "on-all-ranks"), "every rank must run the same sharded modules")
+}
+
+
+class DdpLoop(Loop):
+    def __init__(self, case: StepsCase, context: Context) -> None:
+        super().__init__(case, context, probe_for(case, context))
+        options = case.options
+        self.model = DistributedDataParallel(
+            self.probe,
+            bucket_cap_mb=2**-16 if options.get("tiny_buckets") else None,  # type: ignore[arg-type]
+            gradient_as_bucket_view=bool(options.get("gradient_as_bucket_view")),
+            find_unused_parameters=bool(options.get("find_unused_parameters"))
+            or "unused-parameter" in case.traits,
+        )
+        match getattr(case, "communication_dtype", None):
+            case "float16":
+                self.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+            case "bfloat16":
+                self.model.register_comm_hook(None, _compress_to_bfloat16)
+
+    def syncing(self, sync: bool) -> AbstractContextManager[object]:
+        return nullcontext() if sync else self.model.no_sync()
+
+
+def _compress_to_bfloat16(state, bucket):  # type: ignore[no-untyped-def]
+    # DDP checks a hook's annotations, and by its name refuses this one unless NCCL is present.
+    return default_hooks.bf16_compress_hook(state, bucket)
+
+
+class ScalerLoop(DdpLoop):
+    def __init__(self, case: StepsCase, context: Context) -> None:
+        super().__init__(case, context)
+        self._scaler = torch.amp.GradScaler(
+            torch.device(context.device).type,
+            init_scale=case.loss_scale,
+            growth_interval=1 if case.options.get("growing_scale") else 2000,
+        )
+
+    def backward(self, loss: torch.Tensor) -> None:
+        super().backward(self._scaler.scale(loss))
+
+    def unscale(self) -> None:
+        self._scaler.unscale_(self.optimizer)
+
+    def step(self) -> bool:
+        calls: list[object] = []
+        with self.optimizer.register_step_post_hook(lambda *arguments: calls.append(arguments)):
+            self._scaler.step(self.optimizer)
+        self._scaler.update()
+        return not calls
+
+
+class FsdpLoop(Loop):
+    def __init__(self, case: StepsCase, context: Context) -> None:
+        options = case.options
+        master = options.get("float32_master") and case.dtype != "float64"
+        reduce_dtype = getattr(case, "communication_dtype", None)
+        # A wider reduction is only kept by weights that are as wide.
+        master = master or (reduce_dtype is not None and case.dtype != "float64")
+        probe = probe_for(case, context, "float32" if master else case.dtype)
+        policy = MixedPrecisionPolicy(
+            param_dtype=torch_dtype(case.dtype),
+            reduce_dtype=reduce_dtype and torch_dtype(reduce_dtype),
+        )
+        hybrid = bool(options.get("hybrid_shard")) and context.world_size % 2 == 0
+        mesh = _mesh(torch.device(context.device).type, context.world_size, hybrid)
+        reshard = bool(options.get("reshard_after_forward", True))
+        modules: list[Any] = [*probe.terms, probe] if options.get("shard_each_module") else [probe]
+        for module in modules:
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            if getattr(case, "sum_over_ranks", False):
+                module.set_gradient_divide_factor(1.0)
+                module.set_force_sum_reduction_for_comms(True)
+        super().__init__(case, context, probe)
+
+    def syncing(self, sync: bool) -> AbstractContextManager[object]:
+        self.model.set_requires_gradient_sync(sync)
+        return nullcontext()
+
+
+@cache
+def _mesh(device: str, world_size: int, hybrid: bool) -> DeviceMesh:
+    if hybrid:
+        return init_device_mesh(device, (2, world_size // 2), mesh_dim_names=("replica", "shard"))
+    return init_device_mesh(device, (world_size,))

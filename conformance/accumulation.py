@@ -1,0 +1,49 @@
+"""The properties of the accumulation family. docs/accumulation.md states their requirements."""
+
+from gradoracle.cases import accumulation as operations
+from gradoracle.conformance.properties import Property
+from gradoracle.oracle import accumulation as oracle
+from gradoracle.oracle import token_mean
+from gradoracle.strategies import accumulation as strategies
+
+PROPERTIES = (
+    Property(
+        id="accumulation/window",
+        operation=operations.ACCUMULATE,
+        cases=strategies.accumulation_cases,
+        against=oracle.expect_accumulation,
+        requires={"weight": "ACC-3", "local": "ACC-1", "synced": "ACC-2", "lr": "ACC-4"},
+        evidence=("weight",),
+        suspects=oracle.SUSPECTS,
+        effort=1.3,
+    ),
+    Property(
+        id="accumulation/loader",
+        operation=operations.ACCUMULATE_OVER_LOADER,
+        cases=strategies.loader_cases,
+        against=oracle.expect_loader,
+        requires={
+            "weight": "ACC-3",
+            "held": "ACC-1",
+            "lr": "ACC-4",
+            "updates": "ACC-5",
+            "samples": "ACC-6",
+        },
+        evidence=("weight",),
+    ),
+    Property(
+        id="accumulation/token-mean",
+        operation=operations.TOKEN_MEAN,
+        cases=strategies.token_cases,
+        against=token_mean.expect_token_mean,
+        requires={
+            "gradient": "ACC-7",
+            "weight": "ACC-3",
+            "lr": "ACC-4",
+            "updates": "ACC-5",
+            "samples": "ACC-6",
+        },
+        evidence=("gradient",),
+        suspects=token_mean.SUSPECTS,
+    ),
+)

@@ -1,0 +1,198 @@
+"""Cases of the accumulation family. docs/accumulation.md specifies each operation's outputs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradoracle.cases.arrays import Array, IntArray
+from gradoracle.cases.case import Case, counted
+from gradoracle.cases.facts import Convention, Operation
+from gradoracle.cases.formats import DType
+from gradoracle.cases.training import STEP_CHOICES, STEP_FORMATS, StepsCase
+
+IGNORED_LABEL = -100
+
+
+def rate_multiplier(scheduler_steps: int) -> float:
+    """The schedule of every scheduled case. Each count gives another rate, and none is small."""
+    return 1 + scheduler_steps / 4
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AccumulationCase(StepsCase):
+    """Each window ends with a sync and an update. The last window may be short."""
+
+    early_syncs: tuple[int, ...] = ()
+    """Positions within a window at which gradients are synced as well."""
+    inspect: bool = True
+    """Whether gradients are read after each backward. Reading can change a library's path."""
+    scheduled: bool = False
+    accumulation_dtype: DType | None = None
+    communication_dtype: DType | None = None
+    sum_over_ranks: bool = False
+
+    def syncs(self, position: int, window_length: int) -> bool:
+        return position == window_length - 1 or position in self.early_syncs
+
+    def trait_table(self) -> dict[str, bool]:
+        return super().trait_table() | {
+            "five-or-more-microbatches": self.microbatches > 4,
+            "short-last-window": len(self.windows[-1]) < self.microbatches,
+            "early-sync": bool(self.early_syncs),
+            "not-inspected": not self.inspect,
+            "scheduled": self.scheduled,
+            "float32-accumulation": self.accumulation_dtype == "float32",
+            "float32-communication": self.communication_dtype == "float32",
+            "bfloat16-communication": self.communication_dtype == "bfloat16",
+            "float16-communication": self.communication_dtype == "float16",
+            "sum-over-ranks": self.sum_over_ranks,
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Epochs(Case):
+    """A loop in which the library shards the data and decides when to update."""
+
+    world_size: int
+    batch_size: int
+    """For each rank."""
+    microbatches: int
+    epochs: int = 1
+    drop_last: bool = False
+    scheduled: bool = False
+
+    @property
+    def sample_count(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def batches_per_epoch(self) -> int:
+        full, rest = divmod(self.sample_count, self.batch_size * self.world_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def describe(self) -> str:
+        samples = f"{counted(self.sample_count, 'sample')} in batches of {self.batch_size}"
+        return f"{samples}, K = {self.microbatches}, {counted(self.epochs, 'epoch')}"
+
+    def trait_table(self) -> dict[str, bool]:
+        return {
+            "accumulation": self.microbatches > 1,
+            "three-or-more-microbatches": self.microbatches > 2,
+            "several-epochs": self.epochs > 1,
+            "several-windows": self.batches_per_epoch > self.microbatches,
+            "short-last-window": self.batches_per_epoch % self.microbatches > 0,
+            "uneven-data": self.sample_count % (self.batch_size * self.world_size) > 0,
+            "drop-last": self.drop_last,
+            "scheduled": self.scheduled,
+        }
+
+    def factors(self) -> dict[str, float]:
+        return {
+            "the number of ranks": self.world_size,
+            "the number of microbatches": self.microbatches,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerLoop:
+    """A pass over another prepared loader, such as an evaluation, after one batch of each epoch."""
+
+    after_batch: int
+    ending: Literal["exhausted", "abandoned"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoaderCase(_Epochs):
+    samples: Array
+    """[N, P]. A batch's gradient is the sum of its rows."""
+    sync_each_batch: bool = False
+    sync_at_epoch_end: bool = True
+    even_batches: bool = True
+    inner_loop: InnerLoop | None = None
+    abandon_after: int | None = None
+    """The first epoch is left with `break` after this batch."""
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.samples)
+
+    def trait_table(self) -> dict[str, bool]:
+        ending = self.inner_loop.ending if self.inner_loop else None
+        return super().trait_table() | {
+            "sync-each-batch": self.sync_each_batch,
+            "windows-span-epochs": not self.sync_at_epoch_end,
+            "no-padding": not self.even_batches,
+            "nested-loader": ending == "exhausted",
+            "abandoned-inner-loader": ending == "abandoned",
+            "abandoned-epoch": self.abandon_after is not None,
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenCase(_Epochs):
+    """A causal language model whose head starts at zero. Position s predicts label s + 1."""
+
+    tokens: IntArray
+    """[N, S]. The first token of each sequence is its row number."""
+    labels: IntArray
+    vocabulary: int
+    average_across_ranks: bool = True
+    label_smoothing: float = 0.0
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.tokens)
+
+    def describe(self) -> str:
+        counts = (self.labels[:, 1:] != IGNORED_LABEL).sum(1).tolist()
+        return f"{super().describe()}, {self.tokens.shape[1]} tokens each, targets {counts}"
+
+    def trait_table(self) -> dict[str, bool]:
+        counts = (self.labels[:, 1:] != IGNORED_LABEL).sum(1)
+        return super().trait_table() | {
+            "unequal-token-counts": len(set(counts)) > 1,
+            "sequence-without-labels": bool((counts == 0).any()),
+            "first-label-ignored": bool((self.labels[:, 0] == IGNORED_LABEL).all()),
+            "mean-of-rank-means": not self.average_across_ranks,
+            "label-smoothing": self.label_smoothing > 0,
+        }
+
+
+_CONVENTIONS = {
+    "short_window": Convention(
+        ("divided-by-k", "divided-by-length"),
+        {"divided-by-k": "a short window is still divided by K, so its gradient is too small"},
+    ),
+    "scheduler_steps": Convention(
+        ("one-per-update", "one-per-rank"),
+        {"one-per-rank": "the scheduler advances once for each rank at every update"},
+    ),
+}
+
+ACCUMULATE = Operation(
+    name="accumulate",
+    case_type=AccumulationCase,
+    choices={
+        **STEP_CHOICES,
+        "early_sync": (False, False, True),
+        "short_window": (False, False, False, True),
+        "accumulation_dtype": (None, None, "float32"),
+        "communication_dtype": (None, None, None, "float32", "float32", "bfloat16", "float16"),
+        "sum_over_ranks": (False,) * 5 + (True,),
+    },
+    conventions=_CONVENTIONS | {"accumulates_in": Convention(("own", "communication"))},
+    formats=STEP_FORMATS,
+)
+ACCUMULATE_OVER_LOADER = Operation(
+    name="accumulate_over_loader",
+    case_type=LoaderCase,
+    choices={"sync_each_batch": (False, True)},
+    conventions=_CONVENTIONS,
+    formats=STEP_FORMATS,
+)
+TOKEN_MEAN = Operation(
+    name="token_mean",
+    case_type=TokenCase,
+    formats={**STEP_FORMATS, "loss": "float32"},
+)
+
+OPERATIONS = (ACCUMULATE, ACCUMULATE_OVER_LOADER, TOKEN_MEAN)
