@@ -1,0 +1,192 @@
+"""`TiledMLP`, `sequence_tiled_compute` and `TiledFusedLogitsLoss`, alone and in an engine."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradoracle.backends import Context
+from gradoracle.backends.deepspeed.engine import GAPS
+from gradoracle.backends.deepspeed.tiling_step import run_step, step_options
+from gradoracle.backends.torch.tiling_models import (
+    LossModel,
+    Mlp,
+    MlpModel,
+    TileBlock,
+    TiledModel,
+    backward,
+    counting_layout_warnings,
+    run_alone,
+)
+from gradoracle.cases import Observation, Only, Scalar, Variant
+from gradoracle.cases.tiling import MlpCase, TiledCase
+from gradoracle.errors import Unsupported
+from gradoracle.names import ZERO_STAGES
+
+try:
+    _ulysses: Any = import_module("deepspeed.runtime.sequence_parallel.ulysses_sp")
+except ModuleNotFoundError as error:
+    if not str(error.name).startswith("deepspeed."):
+        raise
+    _ulysses = None
+
+
+def _tiled_mlp(mlp: Mlp, x: Tensor) -> Any:
+    return _ulysses.TiledMLP.apply(Mlp.untiled, mlp, x, mlp.case.tiles, _weights(mlp, mlp.case))
+
+
+def _sequence_block(mlp: Mlp, x: Tensor) -> Any:
+    return _ulysses.sequence_tiled_compute(
+        Mlp.untiled,
+        x.shape[1],
+        mlp.case.tiles,
+        kwargs_to_shard={"x": x},
+        kwargs_to_pass={"self": mlp},
+        grad_requiring_tensor_key="x",
+        compute_params=_weights(mlp, mlp.case),
+        output_unshard_dimension=1,
+        output_reduction=None,
+    )
+
+
+def _sequence_loss(model: LossModel, x: Tensor, labels: Tensor, mask: Tensor | None) -> Any:
+    return _ulysses.sequence_tiled_compute(
+        LossModel.untiled,
+        x.shape[1],
+        model.case.tiles,
+        # The hidden states are not first, so that their gradient has to find its place.
+        kwargs_to_shard={"labels": labels, "x": x} | ({} if mask is None else {"mask": mask}),
+        kwargs_to_pass={"self": model},
+        grad_requiring_tensor_key="x",
+        compute_params=_weights(model.head, model.case),
+        output_unshard_dimension=0,
+        output_reduction=model.case.reduction,
+    )
+
+
+def _fused_loss(model: LossModel, x: Tensor, labels: Tensor, mask: Tensor | None) -> Any:
+    case = model.case
+    weights = _weights(model.head, case)
+    return _ulysses.TiledFusedLogitsLoss.apply(
+        LossModel.untiled, model, x, labels, mask, case.tiles, weights, case.reduction
+    )
+
+
+def _weights(module: nn.Module, case: TiledCase) -> list[nn.Parameter] | None:
+    return list(module.parameters()) if case.options.get("compute_params", True) else None
+
+
+def _require(api: str, context: Context) -> None:
+    if not hasattr(_ulysses, api):
+        raise Unsupported(f"this release of DeepSpeed has no {api}")
+
+
+def _run(model_type: Any, tile: Any, case: TiledCase, context: Context) -> Any:
+    model: TiledModel = model_type(case, context, tile)
+    return run_alone(model, case) if context.zero_stage is None else run_step(model, case, context)
+
+
+def _run_with_dropout(tile: TileBlock, case: MlpCase, context: Context) -> Observation:
+    model = MlpModel(case, context, tile)
+    masks: dict[str, list[Tensor]] = defaultdict(list)
+
+    def collect(witness: str) -> None:
+        for index, mlp in enumerate(model.mlps):
+            if mlp.masks:
+                # Tiles are cut along the next-to-last axis, with or without a batch axis.
+                whole = torch.cat(mlp.masks, dim=-2).reshape(*case.token_shape, -1)
+                masks[f"{witness}/block{index}"].append(whole)
+                mlp.masks.clear()
+
+    with counting_layout_warnings() as outputs:
+        for microbatch in range(case.microbatches):
+            objective = model(microbatch)
+            collect("mask")
+            backward(objective, case)
+            collect("recomputed_mask")
+    gradients = {name: parameter.grad for name, parameter in model.trained().items()}
+    witnesses = {name: torch.stack(passes) for name, passes in masks.items()}
+    return Observation(outputs | model.pass_outputs() | gradients, witnesses)
+
+
+def _alone_and_in_engines(
+    api: str,
+    name: str,
+    tile: Any,
+    *,
+    loss: bool,
+    limits: Mapping[str, Only],
+    conventions: Mapping[str, Scalar],
+) -> Iterator[Variant]:
+    options: dict[str, tuple[Scalar, ...]] = {}
+    if not loss:
+        options["checkpoint"] = (None, None, None, "reentrant", "non-reentrant")
+    alone = Variant(
+        name=name,
+        operation="tiled_loss" if loss else "tiled_mlp",
+        run=partial(_run, LossModel if loss else MlpModel, tile),
+        prepare=partial(_require, api),
+        limits=limits,
+        conventions=conventions,
+        # Its documentation lets `compute_params` be None outside ZeRO.
+        options=options | {"compute_params": (True,) * 31 + (False,)},
+    )
+    yield alone
+    if not loss:
+        run = partial(_run_with_dropout, tile)
+        yield replace(alone, operation="tiled_dropout", run=run, options={})
+    for stage in ZERO_STAGES:
+        yield replace(
+            alone,
+            operation=f"{alone.operation}_step",
+            zero_stage=stage,
+            max_ranks=None,
+            gaps=GAPS,
+            options=options | step_options(stage),
+            cost="medium",
+        )
+
+
+_SAME_WIDTH = {"changes_width": Only((False,), "it maps hidden states to hidden states")}
+_BATCHED = {"input_axes": Only((3,), "it takes [batch, length, width]")}
+_REDUCED = {"reduction": Only(("sum", "mean"), "each tile's loss must be one number")}
+
+VARIANTS = (
+    *_alone_and_in_engines(
+        "TiledMLP",
+        "tiled-mlp",
+        _tiled_mlp,
+        loss=False,
+        limits=_SAME_WIDTH,
+        conventions={"split": "tokens"},
+    ),
+    *_alone_and_in_engines(
+        "sequence_tiled_compute",
+        "sequence-tiled-compute",
+        _sequence_block,
+        loss=False,
+        limits=_SAME_WIDTH | _BATCHED,
+        conventions={"split": "sequence"},
+    ),
+    *_alone_and_in_engines(
+        "sequence_tiled_compute",
+        "sequence-tiled-compute",
+        _sequence_loss,
+        loss=True,
+        limits=_BATCHED | _REDUCED,
+        conventions={"split": "sequence", "mean": "all-tiles"},
+    ),
+    *_alone_and_in_engines(
+        "TiledFusedLogitsLoss",
+        "fused-logits-loss",
+        _fused_loss,
+        loss=True,
+        limits=_BATCHED | _REDUCED,
+        conventions={"split": "tokens", "mean": "filled-tiles"},
+    ),
+)

@@ -1,0 +1,113 @@
+"""One optimizer step of a tiled model in a DeepSpeed engine."""
+
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from gradoracle.backends import Context
+from gradoracle.backends.deepspeed import engine as engines
+from gradoracle.backends.torch.tiling_models import TiledModel, counting_layout_warnings
+from gradoracle.cases import Observation, Scalar
+from gradoracle.cases.tiling import TiledCase
+
+# The first ZeRO engine of each rank would spend a second on this import.
+with suppress(ImportError):
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+_ZERO_SETTINGS = (
+    "reduce_bucket_size",
+    "overlap_comm",
+    "contiguous_gradients",
+    "stage3_param_persistence_threshold",
+)
+
+
+class _GradientAsWeight(torch.optim.Optimizer):
+    """Once armed, a step overwrites each weight with the gradient that it was given.
+
+    `safe_get_full_grad` would not do: it prefers a `.grad` that ZeRO may never use.
+    """
+
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__(parameters, {"lr": 1.0})
+        self.armed = False
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups if self.armed else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.data.copy_(parameter.grad)
+
+
+def step_options(stage: int) -> dict[str, tuple[Scalar, ...]]:
+    options: dict[str, tuple[Scalar, ...]] = {"earlier_step": (False, False, False, True)}
+    if stage > 0:
+        # The small bucket fills up, and is reduced, in the middle of the loop over tiles.
+        options["reduce_bucket_size"] = (4096, 8)
+        options["overlap_comm"] = (False, True)
+        options["contiguous_gradients"] = (True, True, False)
+        options["offload"] = (False, False, True)
+    if stage == 3:
+        # By default, weights as small as these would never be released.
+        options["stage3_param_persistence_threshold"] = (0, 0, 100_000)
+    return options
+
+
+def run_step(model: TiledModel, case: TiledCase, context: Context) -> Observation:
+    trained = model.trained()
+    optimizer = _GradientAsWeight(list(trained.values()))
+    with (
+        engines.running_engine(model, optimizer, _config(case, context)) as engine,
+        counting_layout_warnings() as outputs,
+    ):
+        if case.options.get("earlier_step"):
+            _accumulate(engine, case)
+            engine.step()
+        _accumulate(engine, case)
+        gradients: dict[str, torch.Tensor | None]
+        if context.zero_stage:
+            optimizer.armed = True
+            engine.step()
+            gradients = {name: engines.master_weight(p) for name, p in trained.items()}
+        else:
+            # Here `.grad` is what the step reads, while its float32 weights cannot be reached.
+            gradients = {name: _unscaled(p.grad, case) for name, p in trained.items()}
+        held = {
+            f"held/{name}": _held(p) for name, p in trained.items() if context.zero_stage in (1, 2)
+        }
+    return Observation(outputs | model.pass_outputs() | gradients, held, engines.notes(case.dtype))
+
+
+def _config(case: TiledCase, context: Context) -> dict[str, Any]:
+    config = engines.base_config(
+        case.dtype, context, microbatches=case.microbatches, loss_scale=case.loss_scale
+    )
+    zero = config["zero_optimization"]
+    zero |= {name: case.options[name] for name in _ZERO_SETTINGS if name in case.options}
+    if case.options.get("offload"):
+        engines.offload_optimizer(config)
+    return config
+
+
+def _accumulate(engine: Any, case: TiledCase) -> None:
+    """Everything up to the step that ends the window."""
+    for microbatch in range(case.microbatches):
+        if microbatch:
+            engine.step()
+        engine.backward(engine(microbatch))
+
+
+def _unscaled(gradient: torch.Tensor | None, case: TiledCase) -> torch.Tensor | None:
+    return None if gradient is None else gradient.float() / case.loss_scale
+
+
+def _held(parameter: Any) -> torch.Tensor:
+    """Which elements of a parameter lie in this rank's partition."""
+    held = torch.zeros(parameter.numel(), dtype=torch.bool)
+    if mapping := getattr(parameter, "_hp_mapping", None):
+        held.narrow(0, mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel).fill_(
+            1
+        )
+    return held.view(parameter.shape)

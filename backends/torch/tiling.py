@@ -1,0 +1,84 @@
+"""The chunked path of `torch.nn.functional.linear_cross_entropy`."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradoracle.backends import Context
+from gradoracle.backends.torch.tiling_models import LossModel, run_alone
+from gradoracle.cases import Observation, Only, Variant
+from gradoracle.cases.tiling import LossCase
+from gradoracle.errors import Unsupported
+
+_FUNCTION: Any = getattr(nn.functional, "linear_cross_entropy", None)
+_OPTIONS: Any = getattr(nn, "LinearCrossEntropyOptions", None)
+
+
+def require_chunking(context: Context) -> None:
+    if _OPTIONS is None or "linear_bias" not in inspect.signature(_FUNCTION).parameters:
+        raise Unsupported(f"torch {torch.__version__} has no chunked linear_cross_entropy")
+
+
+def tiled_loss(case: LossCase, context: Context) -> Observation:
+    model = LossModel(case, context, _chunked)
+    outputs = run_alone(model, case)
+    if not case.options.get("chunking_method"):
+        return Observation(outputs)
+    weight = model.head.weight
+    classes, width = weight.shape
+    chosen = _options(case)._adjust(case.tokens, width, classes, weight.dtype, weight.device)
+    return Observation(outputs, {"tile_size": chosen.batch_chunk_size})
+
+
+def _chunked(model: LossModel, hidden: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+    case = model.case
+    with warnings.catch_warnings():
+        # Its only sign of falling back to the unchunked path.
+        warnings.filterwarnings("error", "linear_cross_entropy: ``options`` ignored")
+        loss: Tensor = _FUNCTION(
+            hidden,
+            model.head.weight,
+            labels,
+            linear_bias=model.head.bias,
+            weight=model.class_weights,
+            reduction=case.reduction,
+            ignore_index=case.ignore_index,
+            options=_options(case),
+        )
+    return loss
+
+
+def _options(case: LossCase) -> Any:
+    method = case.options.get("chunking_method")
+    policy = case.options.get("acc_policy", "auto")
+    # With a policy named and no format, torch would accumulate in the 16 bits of the input.
+    widen = policy != "auto" and case.dtype in ("bfloat16", "float16")
+    return _OPTIONS(
+        batch_chunk_size=None if method else -(-case.tokens // case.tiles),
+        chunking_method=method,
+        acc_policy=policy,
+        acc_dtype=torch.float32 if widen else None,
+        allow_retain_graph=case.options.get("allow_retain_graph", False),
+    )
+
+
+VARIANTS = (
+    Variant(
+        name="linear-cross-entropy",
+        operation="tiled_loss",
+        run=tiled_loss,
+        prepare=require_chunking,
+        limits={
+            "input_axes": Only((2,), "it takes [tokens, width]"),
+            "mask": Only((False,), "it takes no mask beside the labels"),
+        },
+        options={
+            "acc_policy": ("auto", "accurate", "balanced", "compact"),
+            "chunking_method": (None, None, None, None, "auto"),
+            "allow_retain_graph": (False, True),
+        },
+    ),
+)

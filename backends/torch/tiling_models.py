@@ -1,0 +1,210 @@
+"""The torch models of tiling cases. An adapter supplies the one function that tiles."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from gradoracle.backends import Context
+from gradoracle.backends.tensors import to_tensor, torch_dtype
+from gradoracle.cases.tiling import Block, Dense, LossCase, MlpCase, TiledCase
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda values: values,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+}
+
+TileBlock = Callable[["Mlp", Tensor], Tensor]
+TileLoss = Callable[["LossModel", Tensor, Tensor, Tensor | None], Tensor]
+"""`(model, hidden states, labels, mask) -> loss`."""
+
+
+class Mlp(nn.Module):
+    """One block, without its residual connection."""
+
+    def __init__(self, block: Block, case: TiledCase, context: Context, tile: TileBlock) -> None:
+        super().__init__()
+        self.up = _linear(block.up, case, context)
+        self.gate = _linear(block.gate, case, context) if block.gate else None
+        self.down = _linear(block.down, case, context)
+        self.case = case
+        self.masks: list[Tensor] = []
+        """Dropout's mask in each call of `untiled`."""
+        self._activation = _ACTIVATIONS[block.activation]
+        self._tile = tile
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._tile(self, x)
+
+    def untiled(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            hidden = self._activation(self.up(x))
+        else:
+            hidden = self._activation(self.gate(x)) * self.up(x)
+        if isinstance(self.case, MlpCase) and self.case.dropout:
+            # Drawn on ones, so that the mask shows even where a hidden unit is 0.
+            keep = functional.dropout(torch.ones_like(hidden), self.case.dropout)
+            self.masks.append(keep != 0)
+            hidden = hidden * keep
+        output: Tensor = self.down(hidden)
+        return output
+
+
+class TiledModel(nn.Module):
+    """Called with a microbatch's number, it returns this rank's objective and notes the result."""
+
+    result_name: str
+
+    def __init__(self, case: TiledCase, context: Context, tile: TileBlock) -> None:
+        super().__init__()
+        self.mlps = [Mlp(block, case, context, tile) for block in case.blocks]
+        for index, mlp in enumerate(self.mlps):
+            self.add_module(f"block{index}", mlp)
+        self._case = case
+        self._context = context
+        self._inputs: dict[int, Tensor] = {}
+        self._results: dict[int, Tensor] = {}
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """The parameters that need a gradient, by the name of its output."""
+        names = {
+            name: name.replace("head.", "head_grad/") if "head." in name else f"grad/{name}"
+            for name, parameter in self.named_parameters()
+            if parameter.requires_grad
+        }
+        return {output: self.get_parameter(name) for name, output in names.items()}
+
+    def pass_outputs(self) -> dict[str, Any]:
+        """The result and the input's gradient of the latest run of each microbatch."""
+        outputs: dict[str, Any] = {self.result_name: torch.stack(list(self._results.values()))}
+        if not self._case.frozen_input:
+            gradients = [x.grad for x in self._inputs.values() if x.grad is not None]
+            complete = len(gradients) == len(self._inputs)
+            outputs["input_grad"] = torch.stack(gradients) if complete else None
+        return outputs
+
+    def _hidden(self, microbatch: int) -> Tensor:
+        case = self._case
+        x = self._own(case.inputs, microbatch, case.dtype, case.layout)
+        self._inputs[microbatch] = x.requires_grad_(not case.frozen_input)
+        for block, mlp in zip(case.blocks, self.mlps, strict=True):
+            output = self._call(mlp, x)
+            x = x + output if block.residual else output
+        return x
+
+    def _call(self, mlp: Mlp, x: Tensor) -> Tensor:
+        mode = self._case.options.get("checkpoint")
+        # The reentrant form is documented to need an input that requires a gradient.
+        reentrant = mode == "reentrant" and x.requires_grad
+        output: Tensor = checkpoint(mlp, x, use_reentrant=reentrant) if mode else mlp(x)
+        return output
+
+    def _own(self, values: Any, microbatch: int, dtype: str, layout: str = "contiguous") -> Tensor:
+        return to_tensor(values[self._context.rank, microbatch], dtype, self._context, layout)
+
+
+class MlpModel(TiledModel):
+    result_name = "output"
+
+    def __init__(self, case: MlpCase, context: Context, tile: TileBlock) -> None:
+        super().__init__(case, context, tile)
+        self.case = case
+
+    def forward(self, microbatch: int) -> Tensor:
+        case = self.case
+        output = self._hidden(microbatch)
+        self._results[microbatch] = output.detach().clone()
+        upstream = self._own(case.upstream, microbatch, case.dtype, case.upstream_layout)
+        return (output * upstream).sum()
+
+
+class LossModel(TiledModel):
+    result_name = "loss"
+
+    def __init__(self, case: LossCase, context: Context, tile: TileLoss) -> None:
+        super().__init__(case, context, Mlp.untiled)
+        self.case = case
+        self.head = _linear(case.head, case, context)
+        weights = case.class_weights
+        self.class_weights = None if weights is None else to_tensor(weights, case.dtype, context)
+        self._tile = tile
+
+    def forward(self, microbatch: int) -> Tensor:
+        case = self.case
+        hidden = self._hidden(microbatch)
+        if case.blocks and case.layout != "contiguous":
+            blank = to_tensor(np.zeros(hidden.shape), case.dtype, self._context, case.layout)
+            hidden = blank.copy_(hidden)
+        other = None
+        # Made first, so that its backward pass runs after the loss's, on the same gradient.
+        if case.other_term is not None:
+            other = (hidden * self._own(case.other_term, microbatch, case.dtype)).sum()
+        labels = self._own(case.labels, microbatch, "int64", case.layout)
+        mask = None if case.mask is None else self._own(case.mask, microbatch, "bool", case.layout)
+        loss = self._tile(self, hidden, labels, mask)
+        self._results[microbatch] = loss.detach().clone()
+        total = loss if other is None else loss + other
+        return (total * self._own(case.upstream, microbatch, case.dtype)).sum()
+
+    def untiled(self, x: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The loss of some tokens. As in language models, the softmax is at least float32."""
+        case = self.case
+        wide = torch.promote_types(x.dtype, torch.float32)
+        if mask is not None:
+            labels = labels.masked_fill(~mask, case.ignore_index)
+        loss = functional.cross_entropy(
+            self.head(x).flatten(end_dim=-2).to(wide),
+            labels.flatten(),
+            None if self.class_weights is None else self.class_weights.to(wide),
+            ignore_index=case.ignore_index,
+            reduction=case.reduction,
+        )
+        return loss.to(x.dtype)
+
+
+def run_alone(model: TiledModel, case: TiledCase) -> dict[str, Any]:
+    """Every microbatch's forward and backward pass, under plain autograd."""
+    with counting_layout_warnings() as outputs:
+        for microbatch in range(case.microbatches):
+            backward(model(microbatch), case)
+    gradients = {name: parameter.grad for name, parameter in model.trained().items()}
+    return outputs | model.pass_outputs() | gradients
+
+
+def backward(objective: Tensor, case: TiledCase) -> None:
+    # If autograd lost sight of the weights, their missing gradients say more than its error.
+    if objective.requires_grad:
+        (objective / case.microbatches).backward()
+
+
+@contextmanager
+def counting_layout_warnings() -> Iterator[dict[str, Any]]:
+    """Yields a dict that holds the output `layout_warnings` afterwards."""
+    outputs: dict[str, Any] = {}
+    # Otherwise torch gives this warning once in a process.
+    was_always = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield outputs
+    finally:
+        torch.set_warn_always(was_always)
+    outputs["layout_warnings"] = sum("gradient layout" in str(w.message) for w in caught)
+
+
+def _linear(layer: Dense, case: TiledCase, context: Context) -> nn.Linear:
+    out_width, in_width = layer.weight.shape
+    module = nn.Linear(in_width, out_width, layer.bias is not None, dtype=torch_dtype(case.dtype))
+    module.weight = nn.Parameter(to_tensor(layer.weight, case.dtype, context), not layer.frozen)
+    if layer.bias is not None:
+        module.bias = nn.Parameter(to_tensor(layer.bias, case.dtype, context))
+    return module

@@ -1,0 +1,340 @@
+"""Cases of the tiling family. docs/tiling.md specifies each operation's outputs.
+
+Arrays of data start with the axes [ranks, microbatches]. One rank's one microbatch is a *pass*.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradoracle.cases.arrays import Array, IntArray, Shape
+from gradoracle.cases.case import Case, counted
+from gradoracle.cases.facts import Convention, Operation
+
+Activation = Literal["identity", "relu", "silu", "tanh"]
+Layout = Literal["contiguous", "transposed", "strided"]
+Reduction = Literal["sum", "mean", "none"]
+
+SPLITS = ("tokens", "sequence")
+MANY_TILES = 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dense:
+    """x Wᵀ + b, with `weight` [out, in]. A frozen weight needs no gradient; its bias still does."""
+
+    weight: Array
+    bias: Array | None = None
+    frozen: bool = False
+
+    def __post_init__(self) -> None:
+        if self.weight.ndim != 2:
+            raise ValueError(f"a weight must have two axes, not the shape {self.weight.shape}")
+        _require_shape("bias", self.bias, self.weight.shape[:1])
+
+    def width_after(self, width: int) -> int:
+        _require_shape("weight", self.weight, (len(self.weight), width))
+        return len(self.weight)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Block:
+    """down(f(up(x))), or down(f(gate(x)) ∘ up(x)). A residual adds x outside the tiled part."""
+
+    up: Dense
+    down: Dense
+    gate: Dense | None = None
+    activation: Activation = "identity"
+    residual: bool = False
+
+    @property
+    def layers(self) -> dict[str, Dense]:
+        named = {"down": self.down, "up": self.up, "gate": self.gate}
+        return {name: layer for name, layer in named.items() if layer}
+
+    def width_after(self, width: int) -> int:
+        hidden = self.up.width_after(width)
+        _require_shape("gate", self.gate.weight if self.gate else None, self.up.weight.shape)
+        if self.residual:
+            _require_shape("weight of a residual block", self.down.weight, (width, hidden))
+        return self.down.width_after(hidden)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TiledCase(Case):
+    inputs: Array
+    """[ranks, microbatches, batch, length, width], or without the batch axis."""
+    blocks: tuple[Block, ...]
+    upstream: Array
+    """The gradient that arrives at the result of each pass."""
+    tiles: int
+    layout: Layout = "contiguous"
+    frozen_input: bool = False
+    loss_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.inputs.ndim not in (4, 5) or not self.inputs.size:
+            raise ValueError(f"inputs need 4 or 5 axes, none empty, not {self.inputs.shape}")
+        if self.tiles < 1:
+            raise ValueError(f"tiles must be at least 1, not {self.tiles}")
+        if not 0 < self.loss_scale < math.inf:
+            raise ValueError(f"loss_scale must be positive and finite, not {self.loss_scale}")
+
+    @property
+    def ranks(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def microbatches(self) -> int:
+        return int(self.inputs.shape[1])
+
+    @property
+    def token_shape(self) -> Shape:
+        """(batch, length) or (length,)."""
+        return tuple(self.inputs.shape[2:-1])
+
+    @property
+    def tokens(self) -> int:
+        """In one pass."""
+        return math.prod(self.token_shape)
+
+    @property
+    def hidden_shape(self) -> Shape:
+        """The shape of what leaves the last block."""
+        width = self.inputs.shape[-1]
+        for block in self.blocks:
+            width = block.width_after(width)
+        return (*self.inputs.shape[:-1], width)
+
+    def tile_of_token(self, split: object) -> IntArray:
+        return tile_of_token(self.token_shape, self.tiles, split)
+
+    def filled_tiles(self, split: object) -> int:
+        return int(self.tile_of_token(split)[-1]) + 1
+
+    def factors(self) -> dict[str, float]:
+        return {
+            "ranks": self.ranks,
+            "microbatches": self.microbatches,
+            "tile count": self.tiles,
+            "loss scale": self.loss_scale,
+        }
+
+    def trait_table(self) -> dict[str, bool]:
+        length, tokens, tiles = self.token_shape[-1], self.tokens, self.tiles
+        layers = [layer for block in self.blocks for layer in block.layers.values()]
+        return {
+            "several-tiles": tiles > 1,
+            "many-tiles": min(tiles, tokens) > MANY_TILES,
+            "over-256-tiles": min(tiles, tokens) > 256,
+            "ragged-last-tile": length % -(-length // tiles) != 0,
+            "empty-tile": self.filled_tiles("sequence") < tiles,
+            "flat-ragged-last-tile": tokens % -(-tokens // tiles) != 0,
+            "flat-empty-tile": self.filled_tiles("tokens") < tiles,
+            "more-tiles-than-tokens": tiles > tokens,
+            "several-examples": tokens > length,
+            "no-batch-axis": len(self.token_shape) == 1,
+            "over-400-tokens": tokens > 400,
+            "over-1000-tokens": tokens > 1000,
+            "transposed-input": self.layout == "transposed",
+            "strided-input": self.layout == "strided",
+            "frozen-input": self.frozen_input,
+            "frozen-weight": any(layer.frozen for layer in layers),
+            "bias": any(layer.bias is not None for layer in layers),
+            "accumulation": self.microbatches > 1,
+            "loss-scale": self.loss_scale != 1,
+        }
+
+    def _describe_passes(self) -> list[str]:
+        tokens = counted(self.tokens, "token")
+        if self.tokens > self.token_shape[-1]:
+            tokens += f" ({self.token_shape[0]} × {self.token_shape[1]})"
+        parts = [f"{tokens} in {counted(self.tiles, 'tile')}", f"width {self.inputs.shape[-1]}"]
+        if self.microbatches > 1:
+            parts.append(f"{self.microbatches} microbatches")
+        if self.loss_scale != 1:
+            parts.append(f"loss scale {self.loss_scale:g}")
+        return parts
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MlpCase(TiledCase):
+    """Each block is tiled. A pass's objective is Σ upstream ∘ output."""
+
+    upstream_layout: Literal["contiguous", "transposed"] = "contiguous"
+    dropout: float = 0.0
+    """The probability with which each input of a block's `down` layer is dropped."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.blocks:
+            raise ValueError("an MLP needs at least one block")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout}")
+        _require_shape("upstream", self.upstream, self.hidden_shape)
+
+    def describe(self) -> str:
+        parts = [*self._describe_passes(), counted(len(self.blocks), "block")]
+        return ", ".join(parts + ([f"dropout {self.dropout:g}"] if self.dropout else []))
+
+    def trait_table(self) -> dict[str, bool]:
+        activations = {block.activation for block in self.blocks}
+        widths = {len(block.down.weight) for block in self.blocks}
+        return super().trait_table() | {
+            "several-blocks": len(self.blocks) > 1,
+            "relu": "relu" in activations,
+            "smooth-activation": bool(activations - {"identity", "relu"}),
+            "gated": any(block.gate for block in self.blocks),
+            "residual": any(block.residual for block in self.blocks),
+            "changes-width": widths != {self.inputs.shape[-1]},
+            "transposed-upstream": self.upstream_layout == "transposed",
+            "dropout": self.dropout > 0,
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LossCase(TiledCase):
+    """Untiled blocks give h, and the head and its cross-entropy are tiled.
+
+    A pass's objective is Σ upstream ∘ (loss + Σ other_term ∘ h).
+    """
+
+    head: Dense
+    labels: IntArray
+    reduction: Reduction = "sum"
+    ignore_index: int = -100
+    mask: IntArray | None = None
+    """0 where a token does not count, whatever its label."""
+    class_weights: Array | None = None
+    other_term: Array | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        classes = self.head.width_after(self.hidden_shape[-1])
+        per_token = self.inputs.shape[:-1]
+        _require_shape("labels", self.labels, per_token)
+        _require_shape("mask", self.mask, per_token)
+        _require_shape("class_weights", self.class_weights, (classes,))
+        _require_shape("other_term", self.other_term, self.hidden_shape)
+        reduced = self.reduction != "none"
+        _require_shape("upstream", self.upstream, per_token[:2] if reduced else per_token)
+        if self.other_term is not None and not reduced:
+            raise ValueError("other_term is added to a reduced loss, so it needs sum or mean")
+        used = self.labels[self.labels != self.ignore_index]
+        if ((used < 0) | (used >= classes)).any():
+            raise ValueError(f"labels must be from 0 to {classes - 1}, or {self.ignore_index}")
+
+    @property
+    def counts(self) -> NDArray[np.bool_]:
+        """[ranks, microbatches, tokens]: whether each token is part of the loss."""
+        kept = (self.labels != self.ignore_index) & (True if self.mask is None else self.mask != 0)
+        return np.reshape(kept, (self.ranks, self.microbatches, -1))
+
+    @property
+    def scaled_upstream(self) -> bool:
+        """Whether the gradient that reaches the loss is other than 1."""
+        return bool((self.upstream * self.loss_scale != self.microbatches).any())
+
+    def describe(self) -> str:
+        parts = [*self._describe_passes(), counted(len(self.head.weight), "class", "classes")]
+        loss = "per-token loss" if self.reduction == "none" else f"{self.reduction} loss"
+        if self.other_term is not None:
+            loss += " plus another term"
+        if self.reduction != "none" and (self.upstream != 1).any():
+            loss += f" × {self.upstream[self.upstream != 1][0]:.4g}"
+        return ", ".join([*parts, loss])
+
+    def trait_table(self) -> dict[str, bool]:
+        counts = self.counts
+        # For each split, [tiles, passes]: how many tokens of the tile count.
+        per_tile = [self._counted_per_tile(counts, split) for split in SPLITS]
+        table = super().trait_table()
+        return table | {
+            "bias": self.head.bias is not None,
+            "frozen-weight": self.head.frozen,
+            "earlier-block": bool(self.blocks),
+            "many-classes": len(self.head.weight) > 64,
+            "mean": self.reduction == "mean",
+            "per-token-loss": self.reduction == "none",
+            "ignored-label": bool((self.labels == self.ignore_index).any()),
+            "ignored-class": self.ignore_index >= 0,
+            "mask": self.mask is not None,
+            "class-weights": self.class_weights is not None,
+            "unequal-tiles": any((tiles != tiles[0]).any() for tiles in per_tile),
+            "fully-masked-tile": not all(tiles.all() for tiles in per_tile),
+            "fully-masked-pass": not counts.any(-1).all(),
+            "scaled-upstream": self.scaled_upstream,
+            "other-term": self.other_term is not None,
+        }
+
+    def _counted_per_tile(self, counts: NDArray[np.bool_], split: str) -> Array:
+        tile = self.tile_of_token(split)
+        passes = counts.reshape(-1, self.tokens)
+        return np.stack([np.bincount(tile, kept) for kept in passes], axis=-1).astype(np.float64)
+
+
+def tile_of_token(token_shape: Shape, tiles: int, split: object) -> IntArray:
+    """Each token's tile, in row-major order. Tiles hold ⌈n / tiles⌉ positions while any are left.
+
+    `tokens` cuts the flattened batch, and `sequence` cuts every example at the same places.
+
+    >>> tile_of_token((2, 2), 3, "tokens"), tile_of_token((2, 2), 3, "sequence")
+    (array([0, 0, 1, 1]), array([0, 1, 0, 1]))
+    """
+    tokens = math.prod(token_shape)
+    cut = tokens if split == "tokens" else token_shape[-1]
+    return np.arange(tokens, dtype=np.int64) % cut // -(-cut // tiles)
+
+
+def _require_shape(name: str, values: Array | IntArray | None, shape: Shape) -> None:
+    if values is not None and values.shape != shape:
+        raise ValueError(f"the {name} must have the shape {shape}, not {values.shape}")
+
+
+_SPLIT = {"split": Convention(SPLITS)}
+_MEANS = {
+    "mean": Convention(
+        ("tokens", "filled-tiles", "all-tiles"),
+        departures={
+            "filled-tiles": "the mean is a mean of tile means, so unequal tiles change it",
+            "all-tiles": "the mean is a mean of tile means, and an empty tile makes it NaN",
+        },
+    ),
+    "mean_of_nothing": Convention(("nan", "zero")),
+}
+_AXES = {"input_axes": (3, 3, 2)}
+_MLP_CHOICES = {**_AXES, "changes_width": (False, False, True)}
+_LOSS_CHOICES = {
+    **_AXES,
+    "reduction": ("sum", "mean", "mean", "sum", "none"),
+    "mask": (False, False, True),
+}
+_FORMATS = {"combine": "cell"}
+
+
+def _mlp(name: str) -> Operation:
+    return Operation(
+        name=name, case_type=MlpCase, choices=_MLP_CHOICES, conventions=_SPLIT, formats=_FORMATS
+    )
+
+
+def _loss(name: str) -> Operation:
+    return Operation(
+        name=name,
+        case_type=LossCase,
+        choices=_LOSS_CHOICES,
+        conventions=_SPLIT | _MEANS,
+        formats=_FORMATS,
+    )
+
+
+TILED_MLP = _mlp("tiled_mlp")
+TILED_DROPOUT = _mlp("tiled_dropout")
+TILED_MLP_STEP = _mlp("tiled_mlp_step")
+TILED_LOSS = _loss("tiled_loss")
+TILED_LOSS_STEP = _loss("tiled_loss_step")
+
+OPERATIONS = (TILED_MLP, TILED_DROPOUT, TILED_MLP_STEP, TILED_LOSS, TILED_LOSS_STEP)

@@ -1,0 +1,105 @@
+"""Weights for the tiling family, fitted to the data that flows through them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from gradoracle.cases import Array, Format, Shape
+from gradoracle.cases.formats import resolve_format
+from gradoracle.cases.tiling import Activation, Block, Dense
+from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, Perturbed
+from gradoracle.oracle.tiling_network import activate, block_forward, linear, stack_forward
+from gradoracle.strategies.space import between, pick, sometimes
+from gradoracle.strategies.values import Filler
+
+PIECEWISE_LINEAR: tuple[Activation, ...] = ("identity", "relu", "relu")
+SMOOTH: tuple[Activation, ...] = ("identity", "silu", "tanh")
+ACTIVATIONS: tuple[Activation, ...] = ("identity", "relu", "relu", "silu", "silu", "tanh")
+
+_LARGEST_ACTIVATION = 4.0
+
+
+class SignFiller(Filler):
+    """Values of ±1, so that whole networks stay exact even in bfloat16."""
+
+    def __call__(self, shape: Shape, scale: float = 1.0) -> Array:
+        return np.asarray(self.random.choice([-scale, scale, scale], shape))
+
+
+def fitted_dense(
+    fill: Filler,
+    held: Format,
+    inputs: Array,
+    width: int,
+    *,
+    bias: bool,
+    frozen: bool = False,
+    largest: float = _LARGEST_ACTIVATION,
+) -> Dense:
+    """A layer scaled by a power of two, so that its outputs neither saturate nor fade."""
+    layer = Dense(weight=fill((width, inputs.shape[-1])), bias=fill((width,)) if bias else None)
+    peak = max(float(np.abs(linear(layer, inputs)).max()), 1.0)
+    scale = 2.0 ** np.floor(np.log2(largest / peak))
+    return Dense(
+        weight=held.round(layer.weight * scale),
+        bias=None if layer.bias is None else held.round(layer.bias * scale),
+        frozen=frozen,
+    )
+
+
+def draw_block(
+    draw: st.DrawFn,
+    fill: Filler,
+    held: Format,
+    inputs: Array,
+    activations: tuple[Activation, ...],
+    *,
+    width: int,
+    widest: int,
+    bias: bool,
+    frozen: bool = False,
+) -> tuple[Block, Array]:
+    """A block with outputs of `width`, and those outputs."""
+    hidden_width = between(draw, 1, widest)
+    activation = pick(draw, activations)
+    up = fitted_dense(fill, held, inputs, hidden_width, bias=bias, frozen=frozen)
+    gate = fitted_dense(fill, held, inputs, hidden_width, bias=bias) if sometimes(draw, 3) else None
+    hidden = activate(activation, linear(gate or up, inputs))[0]
+    if gate:
+        hidden = hidden * linear(up, inputs)
+    block = Block(
+        up=up,
+        gate=gate,
+        down=fitted_dense(fill, held, hidden, width, bias=bias),
+        activation=activation,
+        residual=sometimes(draw, 3) and width == inputs.shape[-1],
+    )
+    return block, block_forward(block, inputs).outputs
+
+
+def clear_of_kinks(
+    blocks: tuple[Block, ...], inputs: Array, held: Format
+) -> tuple[tuple[Block, ...], Array]:
+    """Keep every ReLU's input so far from 0 that rounding cannot change its slope.
+
+    A token that comes too close takes the values of another. If all do, SiLU stands in.
+    """
+    if all(block.activation != "relu" for block in blocks):
+        return blocks, inputs
+    rows = inputs.reshape(-1, inputs.shape[-1]).copy()
+    formats = {"store": held, "accumulate": resolve_format("wide", held.name)}
+    rounding = Perturbed(formats, seed=0, float64_gain=1024)
+    last = max(index for index, block in enumerate(blocks) if block.activation == "relu")
+    passes = stack_forward(blocks[: last + 1], rounding.lift(rows), rounding=rounding)
+    clear: Any = np.ones(len(rows), dtype=bool)
+    for block, seen in zip(blocks, passes, strict=False):
+        if block.activation == "relu":
+            margin = SPREADS_PER_ELEMENT * rounding.spread(seen.before_activation)
+            clear &= (np.abs(rounding.exact(seen.before_activation)) >= margin).all(-1)
+    if not clear.any():
+        smooth = [replace(b, activation="silu") if b.activation == "relu" else b for b in blocks]
+        return tuple(smooth), inputs
+    rows[~clear] = np.resize(rows[clear], rows[~clear].shape)
+    return blocks, rows.reshape(inputs.shape)
