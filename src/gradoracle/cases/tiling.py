@@ -135,6 +135,7 @@ class TiledCase(Case):
             "flat-ragged-last-tile": tokens % -(-tokens // tiles) != 0,
             "flat-empty-tile": self.filled_tiles("tokens") < tiles,
             "more-tiles-than-tokens": tiles > tokens,
+            "several-positions": length > 1,
             "several-examples": tokens > length,
             "no-batch-axis": len(self.token_shape) == 1,
             "over-400-tokens": tokens > 400,
