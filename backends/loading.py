@@ -15,7 +15,8 @@ from gradoracle.errors import BadInput, require_one_of
 from gradoracle.names import family_modules
 
 # Names become part of cell ids, whose grammar uses commas and brackets.
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]*")
+_NAME = re.compile(r"[^,\[\]@\x00-\x1f\x7f-\x9f]+")
+_NAME_RULE = "without commas, square brackets, @ or control characters"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def load(spec: str) -> Loaded:
     backend = _external(spec) if is_external(spec) else library(spec)
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise BadInput(f"backend {spec}: give it a `name` of letters, digits and . _ + -")
+        raise BadInput(f"backend {spec}: give it a `name`, a string {_NAME_RULE}")
     # Not getattr with a default: that would hide an AttributeError raised during an import.
     if "variants" in dir(backend):
         variants = list(backend.variants)  # type: ignore[attr-defined]
@@ -77,7 +78,7 @@ def _bind(variant: object, backend: object) -> Variant:
     if not isinstance(variant, Variant):
         raise BadInput(f"`variants` must hold gradoracle.Variant objects, not {variant!r}")
     if not _NAME.fullmatch(variant.name):
-        raise BadInput(f"variant name {variant.name!r} may hold letters, digits and . _ + -")
+        raise BadInput(f"variant name {variant.name!r} must be a string {_NAME_RULE}")
     require_one_of("operation", variant.operation, operations())
     operations()[variant.operation].validate(variant)
     run = variant.run or getattr(backend, variant.operation, None)

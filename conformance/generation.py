@@ -1,6 +1,6 @@
 """Which cases a cell runs. Hypothesis does the drawing.
 
-A pool of cases costs far less to draw than to run. So a cell draws more than it needs, and
+A case costs far less to draw than to run. So a cell draws more than it needs, and
 starts with those that add the most traits and pairs of traits.
 """
 
@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, count
+from itertools import combinations, count, islice
 from random import Random
 
 import numpy as np
@@ -18,10 +18,13 @@ from hypothesis.strategies import SearchStrategy
 
 from gradoracle.cases import Case
 
-_POOL_PER_CASE = 4
-_SMALLEST_POOL = 48
-_LARGEST_POOL = 240
-_MOST_POOLS_WITHOUT_NEWS = 2
+# After its first ten cases, a run of Hypothesis mostly yields near-copies of earlier ones. Many
+# short runs give far more independent cases for the same cost.
+_POOL_SIZE = 10
+_DRAWN_PER_CASE = 3
+_FEWEST_POOLS = 5
+_MOST_POOLS = 16
+_MOST_ROUNDS_WITHOUT_NEWS = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,6 @@ class Pool:
 
     strategy: SearchStrategy[Case]
     seed: int
-    size: int
 
     def draw(self) -> list[Case]:
         drawn: list[Case] = []
@@ -46,7 +48,7 @@ class Pool:
         """Draw the pool again. Once a case meets the condition, Hypothesis shrinks it."""
         # Every setting is explicit, because CI=true makes Hypothesis load another profile.
         explicit = settings(
-            max_examples=self.size,
+            max_examples=_POOL_SIZE,
             backend="hypothesis",
             database=None,
             deadline=None,
@@ -80,24 +82,28 @@ class Generator:
         """The traits of the simplest case, which therefore tell nothing about a failure."""
 
     def __iter__(self) -> Iterator[Drawn]:
-        size = min(max(_POOL_PER_CASE * self._budget, _SMALLEST_POOL), _LARGEST_POOL)
+        wanted = _DRAWN_PER_CASE * self._budget // _POOL_SIZE
+        pools_per_round = min(max(wanted, _FEWEST_POOLS), _MOST_POOLS)
+        pools = map(self._pool, count())
         seen: set[str] = set()
         coverage = _Coverage()
         barren = 0
-        for number in count():
-            seed = hashlib.sha256(f"{self._seed}/{number}".encode()).digest()
-            pool = Pool(self._strategy, int.from_bytes(seed[:8]), size)
-            cases = pool.draw()
-            if number == 0 and cases:
-                self.plain_traits = cases[0].traits  # Hypothesis starts with the simplest.
-            before = len(seen)
-            for case, new_trait in coverage.best_first(cases):
-                if case.digest not in seen:
-                    seen.add(case.digest)
-                    yield Drawn(case, pool, new_trait)
-            barren = barren + 1 if len(seen) == before else 0
-            if barren == _MOST_POOLS_WITHOUT_NEWS:
-                return
+        while barren < _MOST_ROUNDS_WITHOUT_NEWS:
+            fresh: dict[Case, Pool] = {}
+            for pool in islice(pools, pools_per_round):
+                for case in pool.draw():
+                    if not seen:
+                        self.plain_traits = case.traits  # Hypothesis starts with the simplest.
+                    if case.digest not in seen:
+                        seen.add(case.digest)
+                        fresh[case] = pool
+            barren = 0 if fresh else barren + 1
+            for case, new_trait in coverage.best_first(list(fresh)):
+                yield Drawn(case, fresh[case], new_trait)
+
+    def _pool(self, number: int) -> Pool:
+        seed = hashlib.sha256(f"{self._seed}/{number}".encode()).digest()
+        return Pool(self._strategy, int.from_bytes(seed[:8]))
 
 
 class _Coverage:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 # Left on, the first group of ranks would compile a shared-memory transport for over a minute.
 __compatible_ops__["deepspeed_shm_comm"] = False
+
+# Every ZeRO engine imports this on first use, which would cost each new rank over a second.
+with suppress(ImportError):
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 GAPS = {"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"}
 CONFIG_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
