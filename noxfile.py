@@ -1,0 +1,316 @@
+"""Checks, the conformance matrix and the release sweep. docs/ci.md describes each session.
+
+torch is installed once, in the environment of the session `base`. Each set of backend releases
+is a thin environment on top of it, and is kept for as long as its requirements stay the same.
+With `--no-venv`, the current interpreter stands for all but those that name another release.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import nox
+from nox.command import CommandFailed
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "typecheck", "tests", "quick"]
+
+DEVICES = ("cpu", "cuda")
+DTYPES = ("float64", "float32", "bfloat16", "float16")
+CONSTRAINED = ("-c", "constraints.txt")
+REPORTS = Path("gradoracle-report")
+FAILED, COULD_NOT_CHECK = 1, 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to install a backend."""
+
+    distribution: str
+    needs: tuple[str, ...] | None = None
+    """In place of its declared dependencies, where those would bring torchvision."""
+
+
+RECIPES = {
+    "torch": Recipe("torch"),
+    "deepspeed": Recipe("deepspeed"),
+    "accelerate": Recipe("accelerate"),
+    "transformers": Recipe("transformers"),
+    "opacus": Recipe("opacus"),
+    "bergson": Recipe(
+        "bergson",
+        (
+            *("transformers", "accelerate", "scipy", "datasets", "peft"),
+            *("jaxtyping", "natsort", "petname", "simple-parsing"),
+        ),
+    ),
+    "curvlinops": Recipe(
+        "curvlinops-for-pytorch",
+        ("scipy", "tqdm", "einops", "einconv", "linear_operator", "opt_einsum"),
+    ),
+}
+
+# Earlier releases that run on the pinned torch, with whatever else must be as old.
+RELEASES = {
+    ("deepspeed", "0.17.1"): (),
+    ("deepspeed", "0.17.6"): (),
+    ("deepspeed", "0.18.2"): (),
+    ("transformers", "4.45.2"): ("accelerate==0.34.2", "huggingface-hub==0.25.2"),
+    ("bergson", "0.10.1"): (),
+}
+
+
+@dataclass
+class Base:
+    """What the session `base` leaves for those that require it."""
+
+    python: str = sys.executable
+    managed: bool = False
+
+
+BASE = Base()
+
+
+on_base = nox.session(python=False, requires=["base"])
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def base(session: nox.Session) -> None:
+    """Install torch, gradoracle and the development tools, once for all sessions."""
+    if session.venv_backend == "none":
+        return
+    BASE.python, BASE.managed = str(Path(session.bin, "python")), True
+    _install_once(session, Path(session.bin).parent, [(*CONSTRAINED, "-e", ".[dev]")])
+
+
+@on_base
+def lint(session: nox.Session) -> None:
+    """Formatting, lint rules and the import contracts."""
+    _module(session, BASE.python, "ruff", "format", "--check")
+    _module(session, BASE.python, "ruff", "check")
+    session.run(str(Path(BASE.python).with_name("lint-imports")), external=True)
+
+
+@on_base
+def typecheck(session: nox.Session) -> None:
+    """mypy, strictly."""
+    _module(session, BASE.python, "mypy", *session.posargs)
+
+
+@on_base
+def tests(session: nox.Session) -> None:
+    """gradoracle's own tests."""
+    _module(session, _pinned(session), "pytest", *session.posargs)
+
+
+@on_base
+def browser(session: nox.Session) -> None:
+    """The HTML report in headless Chromium, which must be on PATH or named by $CHROMIUM."""
+    steps = [(*CONSTRAINED, "playwright")]
+    python = _layer(session, "browser", steps) if BASE.managed else BASE.python
+    _module(session, python, "pytest", "-m", "browser", "tests/reports", *session.posargs)
+
+
+@on_base
+def quick(session: nox.Session) -> None:
+    """The quick profile on every backend. Extra arguments go to `gradoracle run`."""
+    _run(session, _pinned(session), REPORTS / "quick", *session.posargs)
+
+
+@on_base
+@nox.parametrize(
+    ("device", "dtype", "backend"),
+    [
+        nox.param(*cell, id="-".join(cell), tags=["matrix", *cell])
+        for cell in product(DEVICES, DTYPES, RECIPES)
+    ],
+)
+def conformance(session: nox.Session, device: str, dtype: str, backend: str) -> None:
+    """One backend, at one precision, on one kind of device."""
+    out = REPORTS / f"{device}-{dtype}-{backend}"
+    selection = ("--backend", backend, "--dtype", dtype, "--device", device, *session.posargs)
+    (out / "report.json").unlink(missing_ok=True)
+    try:
+        _run(session, _pinned(session), out, *selection)
+    except CommandFailed:
+        if {result["status"] for result in _read(out)} == {"unsupported"}:
+            session.skip(f"{backend} does not support {dtype} on {device}")
+        raise
+
+
+@on_base
+@nox.parametrize(
+    ("backend", "version"),
+    [nox.param(*each, id="-".join(each), tags=["releases"]) for each in RELEASES],
+)
+def earlier(session: nox.Session, backend: str, version: str) -> None:
+    """An earlier release of a backend. These have faults that were since fixed, so they fail."""
+    _check_source(session, backend, version, session.posargs)
+
+
+@on_base
+def against(session: nox.Session) -> None:
+    """Any release, wheel or checkout: nox -s against -- BACKEND SOURCE [arguments of run]."""
+    if len(session.posargs) < 2:
+        session.error("usage: nox -s against -- BACKEND VERSION|WHEEL|FOLDER [arguments of run]")
+    backend, source, *arguments = session.posargs
+    _check_source(session, backend, source, arguments)
+
+
+@on_base
+def bench(session: nox.Session) -> None:
+    """Time the quick profile on each backend alone, imports included."""
+    python, rows = _pinned(session), []
+    for backend in RECIPES:
+        started = time.perf_counter()
+        out = REPORTS / "bench" / backend
+        results = _results(session, python, out, "--backend", backend, *session.posargs)
+        cases = [result["cases"] for result in results if result["cases"]]
+        seconds = time.perf_counter() - started
+        rows.append(f"{backend:14}{len(cases):7}{sum(cases):8}{seconds:9.1f}")
+    print(f"{'backend':14}{'cells':>7}{'cases':>8}{'seconds':>9}", *rows, sep="\n")
+
+
+@on_base
+def release(session: nox.Session) -> None:
+    """Sweep all that this machine can run, merge the reports, and gate them.
+
+    Extra arguments go to each `gradoracle run`. With `--baseline REPORT` the gate decides;
+    without it, the merged report must conform.
+    """
+    parser = argparse.ArgumentParser("nox -s release --", allow_abbrev=False)
+    parser.add_argument("--out", type=Path, default=REPORTS / "release")
+    parser.add_argument("--baseline", type=Path)
+    parser.add_argument("--device", action="append")
+    options, arguments = parser.parse_known_args(session.posargs)
+    if options.baseline:
+        if options.baseline.resolve().is_relative_to(options.out.resolve()):
+            session.error(f"this would write over the baseline; move it out of {options.out}")
+        arguments += ["--baseline", str(options.baseline)]
+    if not options.device:
+        arguments.append("--optional")
+    python, parts = _pinned(session), []
+    for device in options.device or _devices(session, python):
+        parts.append(options.out / "parts" / device)
+        selection = ("--profile", "release", "--device", device, *arguments)
+        _results(session, python, parts[-1], *selection)
+    merge = ("gradoracle", "report", *parts, "--out", options.out)
+    # A failure that the baseline has too is the gate's to judge.
+    _module(session, python, *merge, success_codes=[0, FAILED] if options.baseline else [0])
+    if options.baseline:
+        _module(session, python, "gradoracle", "gate", options.baseline, options.out)
+    else:
+        session.log("no --baseline was given, so the merged report's own verdict was the gate")
+
+
+def _check_source(session: nox.Session, backend: str, source: str, extra: Sequence[str]) -> None:
+    recipe = RECIPES.get(backend, Recipe(backend))
+    path = Path(session.invoked_from, source)
+    local = path.exists()
+    if not local and (backend not in RECIPES or not source[:1].isdigit()):
+        session.error(f"{source} is no wheel or folder, nor a release of {', '.join(RECIPES)}")
+    target = str(path.resolve()) if local else f"{recipe.distribution}=={source}"
+    companions = RELEASES.get((backend, source), ("accelerate",) * (backend == "transformers"))
+    # Not constrained, since it may need other versions. pip keeps the base's torch if it can.
+    steps = [(target, *companions)]
+    if recipe.needs is not None:
+        steps = [("--no-deps", target), (*CONSTRAINED, *recipe.needs)]
+    name = f"{backend}-{_digest([target])[:8] if local else source}"
+    python = _layer(session, name, steps)
+    if local:
+        # Its content may have changed under the same name and version.
+        _pip(session, python, "--no-deps", "--force-reinstall", target)
+    _run(session, python, REPORTS / name, "--backend", backend, *extra)
+
+
+def _pinned(session: nox.Session) -> str:
+    """The interpreter that has every backend, at the versions in constraints.txt."""
+    if not BASE.managed:
+        return BASE.python
+    whole = [recipe.distribution for recipe in RECIPES.values() if recipe.needs is None]
+    alone = [recipe for recipe in RECIPES.values() if recipe.needs is not None]
+    needs = [name for recipe in alone for name in recipe.needs or ()]
+    steps = [
+        (*CONSTRAINED, *dict.fromkeys(whole + needs)),
+        (*CONSTRAINED, "--no-deps", *(recipe.distribution for recipe in alone)),
+    ]
+    return _layer(session, "pinned", steps)
+
+
+def _layer(session: nox.Session, name: str, steps: Sequence[Sequence[str]]) -> str:
+    """The interpreter of an environment that sees the base's packages behind its own."""
+    folder = Path(session.cache_dir, "layers", f"{name}-{_digest([BASE.python])[:6]}").resolve()
+    python = str(folder / "bin" / "python")
+    if not _is_current(folder, steps):
+        _module(session, BASE.python, "venv", "--clear", "--without-pip", folder)
+        code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        ours, theirs = (_output(session, each, code) for each in (python, BASE.python))
+        Path(ours, "base.pth").write_text(f"import site; site.addsitedir({theirs!r})\n")
+        _install_once(session, folder, steps)
+    return python
+
+
+def _install_once(session: nox.Session, folder: Path, steps: Sequence[Sequence[str]]) -> None:
+    if not _is_current(folder, steps):
+        for step in steps:
+            _pip(session, str(folder / "bin" / "python"), *step)
+        (folder / "installed").write_text(_stamp(steps))
+
+
+def _is_current(folder: Path, steps: Sequence[Sequence[str]]) -> bool:
+    stamp = folder / "installed"
+    return stamp.exists() and stamp.read_text() == _stamp(steps)
+
+
+def _stamp(steps: Sequence[Sequence[str]]) -> str:
+    files = (Path(name).read_text() for name in ("constraints.txt", "pyproject.toml"))
+    return _digest([repr(steps), sys.version, *files])
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
+
+
+def _pip(session: nox.Session, python: str, *arguments: str) -> None:
+    # Most of these packages' modules are never imported, so compiling them all is a waste.
+    _module(session, python, "pip", "install", "--no-compile", *arguments, silent=True)
+
+
+def _devices(session: nox.Session, python: str) -> list[str]:
+    """The usual ones, and a vendor's if torch finds it."""
+    code = "import torch; print(getattr(torch.accelerator.current_accelerator(), 'type', 'cpu'))"
+    return list(dict.fromkeys([*DEVICES, _output(session, python, code)]))
+
+
+def _run(session: nox.Session, python: str, out: Path, *arguments: str) -> None:
+    _module(session, python, "gradoracle", "run", "--out", out, *arguments)
+
+
+def _results(session: nox.Session, python: str, out: Path, *arguments: str) -> list[dict[str, Any]]:
+    """The results of a run, whatever its verdict, which a later command gives."""
+    (out / "report.json").unlink(missing_ok=True)
+    command = ("gradoracle", "run", *arguments, "--out", out)
+    verdicts = [0, FAILED, COULD_NOT_CHECK]
+    _module(session, python, *command, success_codes=verdicts, env={"GITHUB_STEP_SUMMARY": None})
+    return _read(out)
+
+
+def _read(out: Path) -> list[dict[str, Any]]:
+    report = out / "report.json"
+    return list(json.loads(report.read_bytes())["results"]) if report.exists() else []
+
+
+def _output(session: nox.Session, python: str, code: str) -> str:
+    text = session.run(python, "-c", code, external=True, silent=True, log=False, stderr=None)
+    return str(text).strip().splitlines()[-1]
+
+
+def _module(session: nox.Session, python: str, *arguments: str | Path, **options: Any) -> None:
+    session.run(python, "-m", *map(str, arguments), external=True, **options)
