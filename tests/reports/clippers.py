@@ -1,6 +1,8 @@
 """Clipping in NumPy, right and deliberately wrong, to give the reports something to say."""
 
 import os
+import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -27,8 +29,9 @@ def _raises(case, context):
     raise ValueError(MARKUP)
 
 
-def _switched(case, context):
-    return (_upper_limit_only if os.environ.get("CLIPPER_BROKEN") else _clip)(case, context)
+def _stalls(case, context):
+    Path(os.environ["CLIPPER_STALLED"]).touch()
+    threading.Event().wait()
 
 
 def _tells_precision(case, context):
@@ -55,16 +58,15 @@ class Mixed:
     version = "1.0"
     variants = (
         _variant("right", _clip),
-        _variant("one-sided", _upper_limit_only),
+        _variant("one-sided", _clip if "CLIPPER_FIXED" in os.environ else _upper_limit_only),
         _variant("raises", _raises),
-        _variant("refused", _clip, gaps={"float32": MARKUP[:-1]}),
+        _variant("refused", _clip, gaps={"float32": "<i>no</i>"}),
         _variant("plain", _tells_precision),
         _variant("tf32", _tells_precision, formats={"accumulate": "tf32"}),
         _variant("undeclared", _turns_tf32_on),
     )
 
 
-class Switched:
+class Stalling:
     name = "toy"
-    version = "1.0"
-    variants = (_variant("switched", _switched),)
+    variants = (_variant("right", _clip), _variant("stalls", _stalls))
