@@ -100,6 +100,9 @@ def _plan_backend(
             gaps = subject.variant.gaps
             if gap := gaps.get(subject.cell.dtype) or gaps.get(device):
                 yield bare_result(subject, "unsupported", gap)
+            elif subject.variant.builds and selection.profile == "quick":
+                reason = f"{subject.variant.builds}; use --profile standard"
+                yield bare_result(subject, "not-run", reason)
             elif devices is not None and world_size > devices:
                 reason = f"this machine has only {counted(devices, f'{device} device')}"
                 asked = bool(selection.world_sizes) and not selection.optional

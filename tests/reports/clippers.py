@@ -61,6 +61,7 @@ class Mixed:
         _variant("one-sided", _clip if "CLIPPER_FIXED" in os.environ else _upper_limit_only),
         _variant("raises", _raises),
         _variant("refused", _clip, gaps={"float32": "<i>no</i>"}),
+        _variant("slow", _clip, builds="it compiles a kernel"),
         _variant("plain", _tells_precision),
         _variant("tf32", _tells_precision, formats={"accumulate": "tf32"}),
         _variant("undeclared", _turns_tf32_on),

@@ -75,6 +75,11 @@ def test_a_baseline_s_counterexamples_confirm_a_fix(first, folder, tmp_path):
     assert len({each.findings[0].counterexample for each in still_failing}) == 1
 
 
+def test_the_quick_profile_leaves_out_what_needs_a_build(first):
+    (slow,) = (each for each in first.results if each.variant == "slow")
+    assert (slow.status, slow.reason) == ("not-run", "it compiles a kernel; use --profile standard")
+
+
 def test_tf32_is_on_only_where_it_is_declared(first):
     results = {each.variant: each for each in first.results}
     assert results["plain"].notes == ("highest False",)
