@@ -14,7 +14,7 @@ PROPERTIES = (
         against=oracle.expect_accumulation,
         requires={"weight": "ACC-3", "local": "ACC-1", "synced": "ACC-2", "lr": "ACC-4"},
         evidence=("weight",),
-        suspects=oracle.SUSPECTS,
+        suspects=oracle.WINDOW_SUSPECTS,
         effort=1.3,
     ),
     Property(
@@ -30,6 +30,7 @@ PROPERTIES = (
             "samples": "ACC-6",
         },
         evidence=("weight",),
+        suspects=oracle.LOADER_SUSPECTS,
     ),
     Property(
         id="accumulation/token-mean",

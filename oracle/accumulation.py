@@ -205,7 +205,18 @@ def _reweighted(name: str, looks_like: str, position: int, times: float) -> Susp
     return Suspect(name, looks_like, predict)
 
 
-SUSPECTS = (
+def _predict_missed_epoch_end(case: LoaderCase, rounding: Rounding, facts: Facts) -> Outputs:
+    return expect_loader(replace(case, sync_at_epoch_end=False), rounding, facts)
+
+
+LOADER_SUSPECTS = (
+    Suspect(
+        "epoch end missed",
+        "the end of the epoch went unnoticed, so its short last window was not applied",
+        _predict_missed_epoch_end,
+    ),
+)
+WINDOW_SUSPECTS = (
     scale_not_applied(expect_accumulation),
     unreduced(expect_accumulation),
     _reweighted("first microbatch dropped", "the window's first microbatch was dropped", 0, 0),

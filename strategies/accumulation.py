@@ -31,7 +31,7 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
     return AccumulationCase(
         **vars(steps),
         early_syncs=early_syncs,
-        inspect=not sometimes(draw),
+        inspect=pick(draw, (False, True, True)),
         scheduled=sometimes(draw, 3),
         accumulation_dtype=space.choose(draw, "accumulation_dtype"),
         communication_dtype=space.choose(draw, "communication_dtype"),

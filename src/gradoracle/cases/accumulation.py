@@ -23,7 +23,7 @@ class AccumulationCase(StepsCase):
 
     early_syncs: tuple[int, ...] = ()
     """Positions within a window at which gradients are synced as well."""
-    inspect: bool = True
+    inspect: bool = False
     """Whether gradients are read after each backward. Reading can change a library's path."""
     scheduled: bool = False
     accumulation_dtype: DType | None = None
@@ -38,7 +38,7 @@ class AccumulationCase(StepsCase):
             "five-or-more-microbatches": self.microbatches > 4,
             "short-last-window": len(self.windows[-1]) < self.microbatches,
             "early-sync": bool(self.early_syncs),
-            "not-inspected": not self.inspect,
+            "inspected": self.inspect,
             "scheduled": self.scheduled,
             "float32-accumulation": self.accumulation_dtype == "float32",
             "float32-communication": self.communication_dtype == "float32",

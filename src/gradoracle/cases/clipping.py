@@ -95,7 +95,7 @@ class LongNormCase(Case):
         return {
             "1-norm": self.norm_type == 1,
             "inf-norm": self.norm_type == math.inf,
-            "over-2^18-elements": size > 2**18,
+            "over-2^16-elements": size > 2**16,
             "over-2^24-elements": size > 2**24,
         }
 
@@ -151,6 +151,7 @@ class ClippedStepsCase(StepsCase):
             "step-after-skip": any(map(self.overflows, self.windows[:-1])),
         }
         if self.edit:
+            traits["edited"] = True
             traits["multiplying-edit"] = self.edit.kind == "multiply"
             traits["partial-edit"] = len(self.edit.parameters) < len(self.shapes)
         return traits

@@ -67,11 +67,14 @@ class StepsCase(Case):
             "three-or-more-microbatches": self.microbatches > 2,
             "several-parameters": len(self.shapes) > 1,
             "several-groups": len(self.learning_rates) > 1,
+            "group-larger-than-world": 1 < ranks < max(map(self.groups.count, self.groups)),
             "loss-scale": self.loss_scale != 1,
             "unused-parameter": any(map(any, absences)),
             "unused-on-some-ranks": any(any(row) and not all(row) for row in absences),
-            "unused-in-last-microbatch": any(
-                gradient is None for window in self.windows for gradient in window[-1][0]
+            "used-only-before-last-microbatch": any(
+                gradient is None and any(earlier[0][index] is not None for earlier in window)
+                for window in self.windows
+                for index, gradient in enumerate(window[-1][0])
             ),
             "uneven-shards": any(size % ranks for size in sizes),
             "empty-shard": any(
