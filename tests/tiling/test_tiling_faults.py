@@ -1,0 +1,118 @@
+"""Correct tiled code passes every property, and each faulty one is caught and named."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tiling.reference import cases_of, checks_of, observe, verdict_of
+
+from gradoracle.backends.library import builtin_deviation_files
+from gradoracle.cases import Observation
+from gradoracle.names import DTYPES
+from gradoracle.verdict.deviations import read_deviations
+
+
+def signatures(verdict):
+    return {signature for mismatch in verdict.mismatches for signature in mismatch.signatures}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("name", "ranks", "count"),
+    [("mlp", 1, 20), ("loss", 1, 20), ("dropout", 1, 8), ("mlp-step", 2, 20), ("loss-step", 3, 20)],
+)
+def test_correct_code_passes_and_most_cases_are_evidence(name, ranks, count, dtype):
+    cases = cases_of(name, dtype, ranks, count)
+    verdicts = [verdict_of(name, case, observe(case)) for case in cases]
+    assert [mismatch for verdict in verdicts for mismatch in verdict.mismatches] == []
+    assert sum(verdict.weak for verdict in verdicts) <= len(cases) / 3
+
+
+@pytest.mark.parametrize("name", ["long-mlp", "long-loss"])
+def test_correct_code_passes_on_long_sums_in_bfloat16(name):
+    for case in cases_of(name, "bfloat16", 1, 8):
+        assert verdict_of(name, case, observe(case)).mismatches == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "ranks", "fault", "signature"),
+    [
+        ("mlp", "bfloat16", 1, "dropped tile", "grad: dropped tile"),
+        ("mlp", "bfloat16", 1, "repeated tile", "grad: repeated tile"),
+        ("mlp", "float16", 1, "last tile only", "grad: last tile only"),
+        ("mlp", "float32", 1, "tiles swapped", "input_grad: wrong values"),
+        ("mlp", "float32", 1, "not averaged", "grad: times microbatches"),
+        ("mlp", "float64", 1, "slightly off", "grad: factor"),
+        ("mlp", "float16", 1, "slightly off", "grad: factor"),
+        ("mlp-step", "bfloat16", 2, "unreduced", "grad: unreduced"),
+        ("mlp-step", "bfloat16", 2, "summed over ranks", "grad: times ranks"),
+        ("mlp-step", "float16", 2, "loss not scaled", "grad: loss not scaled"),
+        ("dropout", "float32", 1, "wrong mask reported", "output: wrong values"),
+        ("loss", "bfloat16", 1, "dropped tile", "head_grad: dropped tile"),
+        ("loss", "float32", 1, "repeated tile", "input_grad: repeated tile"),
+        ("loss", "bfloat16", 1, "mean of means", "input_grad: mean of means"),
+        ("loss", "float32", 1, "mean of means", "loss: mean of means"),
+        ("loss", "float32", 1, "mask ignored", "loss: wrong values"),
+        ("loss-step", "float32", 3, "unreduced", "head_grad: unreduced"),
+        ("long-loss", "bfloat16", 1, "narrow sum", "loss: narrow sum"),
+    ],
+)
+def test_a_fault_is_caught_and_named(name, dtype, ranks, fault, signature):
+    cases = cases_of(name, dtype, ranks, 20)
+    assert any(signature in signatures(verdict_of(name, c, observe(c, fault))) for c in cases)
+
+
+def test_a_declared_mean_of_tile_means_is_no_fault():
+    cases = [case for case in cases_of("loss") if {"mean", "unequal-tiles"} <= case.traits]
+    assert cases
+    for case in cases:
+        seen = observe(case, "mean of means")
+        assert not verdict_of("loss", case, seen, conventions={"mean": "filled-tiles"}).mismatches
+
+
+@pytest.mark.parametrize("spoil", [lambda mask: mask + 2, lambda mask: mask[..., None]])
+def test_a_malformed_dropout_mask_is_refused(spoil):
+    case = cases_of("dropout", "float32", 1, 8)[0]
+    (seen,) = observe(case)
+    witnesses = {name: spoil(mask) for name, mask in seen.witnesses.items()}
+    verdict = verdict_of("dropout", case, [replace(seen, witnesses=witnesses)])
+    assert signatures(verdict) == {"mask: bad witness"}
+
+
+@pytest.mark.parametrize("size", [0, 1.5, 10**6, [1]])
+def test_an_impossible_tile_size_is_refused(size):
+    case = cases_of("loss")[0]
+    (seen,) = observe(case)
+    verdict = verdict_of("loss", case, [replace(seen, witnesses={"tile_size": np.array(size)})])
+    assert signatures(verdict) == {"tile_size: bad witness"}
+
+
+def test_a_layout_warning_fails():
+    case = cases_of("mlp")[0]
+    (seen,) = observe(case)
+    verdict = verdict_of(
+        "mlp", case, [Observation({**seen.outputs, "layout_warnings": np.ones(())})]
+    )
+    assert [mismatch.output for mismatch in verdict.mismatches] == ["layout_warnings"]
+
+
+DEVIATIONS = read_deviations(path for path in builtin_deviation_files() if path.stem == "tiling")
+
+
+@pytest.mark.parametrize("deviation", DEVIATIONS, ids=lambda deviation: deviation.entry.id)
+def test_no_known_deviation_hides_another_fault_on_its_own_case(deviation):
+    cell = deviation.counterexample.cell
+    checks = checks_of(cell.name)
+    case = deviation.counterexample.load_case(
+        checks.operation.case_type, deviation.counterexample_path
+    )
+    seen = observe(case)
+    for rank in seen:
+        for name in rank.outputs:
+            if "grad" in name:
+                rank.outputs[name] = (rank.outputs[name] * -3 + 1).astype(rank.outputs[name].dtype)
+    mismatches = verdict_of(cell.name, case, seen).mismatches
+    assert mismatches
+    for mismatch in mismatches:
+        requirement = checks.requirement(mismatch.quantity)
+        assert not deviation.entry.excuses(mismatch, requirement, case.traits)
