@@ -1,7 +1,5 @@
 """One optimizer step of a tiled model in a DeepSpeed engine."""
 
-from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,10 +9,6 @@ from gradoracle.backends.deepspeed import engine as engines
 from gradoracle.backends.torch.tiling_models import TiledModel, counting_layout_warnings
 from gradoracle.cases import Observation, Scalar
 from gradoracle.cases.tiling import TiledCase
-
-# The first ZeRO engine of each rank would spend a second on this import.
-with suppress(ImportError):
-    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 _ZERO_SETTINGS = (
     "reduce_bucket_size",

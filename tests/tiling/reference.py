@@ -1,6 +1,7 @@
 """A tiled implementation that shares no code with the oracle or the adapters, and its faults."""
 
 from functools import cache
+from itertools import islice
 
 import numpy as np
 import torch
@@ -30,10 +31,11 @@ def checks_of(name):
 
 @cache
 def cases_of(name, dtype="float32", ranks=1, count=40):
-    """Cases from a pool several times as large, since neighbours in a pool are much alike."""
+    """The simplest case, and then others in the order in which they are drawn."""
     checks = checks_of(name)
     strategy = checks.cases(checks.space(variant_for(name), dtype, ranks))
-    return Pool(strategy, seed=1, size=3 * count).draw()[::3]
+    drawn = (case for seed in range(count) for case in Pool(strategy, seed).draw()[bool(seed) :])
+    return list(islice(drawn, count))
 
 
 def verdict_of(name, case, observations, **facts):
