@@ -1,0 +1,126 @@
+"""Models of faults in K-FAC's estimates. They give a failure a name, and never pass one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from gradoracle.cases import Facts
+from gradoracle.cases.kfac_curvature import CurvatureCase
+from gradoracle.cases.kfac_layers import KroneckerLayer
+from gradoracle.cases.kfac_settings import SettingsCase
+from gradoracle.cases.kfac_steps import Pass, StepsCase
+from gradoracle.cases.layers import Convolution
+from gradoracle.oracle.expected import Outputs, Suspect, Within
+from gradoracle.oracle.kfac_curvature import estimates_of
+from gradoracle.oracle.kfac_steps import Updates, factor_history, updates_of
+from gradoracle.oracle.rounding import Rounding
+
+
+def _misread(layer: KroneckerLayer, *, padding: bool, dilation: bool) -> KroneckerLayer:
+    """The layer as seen by code that overlooks its padding mode, its dilation or both."""
+    if not isinstance(layer, Convolution):
+        return layer
+    window = replace(layer.window, padding_mode="zeros") if padding else layer.window
+    if dilation:
+        window = replace(window, dilation=(1,) * len(window.kernel))
+    return replace(layer, window=window)
+
+
+def _factors(case: StepsCase, updates: list[Updates], rounding: Rounding, facts: Facts) -> Outputs:
+    return {
+        f"{side}/step{number}/l{i}": factor
+        for number, factors in enumerate(factor_history(case, updates, rounding, facts))
+        for (side, i), factor in factors.items()
+    }
+
+
+def _misread_steps(
+    case: StepsCase, rounding: Rounding, facts: Facts, *, padding: bool, dilation: bool
+) -> Outputs:
+    if (padding and "padding-not-zeros" not in case.traits) or (
+        dilation and "dilation" not in case.traits
+    ):
+        return {}
+    layers = tuple(_misread(layer, padding=padding, dilation=dilation) for layer in case.layers)
+    return _factors(replace(case, layers=layers), list(updates_of(case, facts)), rounding, facts)
+
+
+def _updates_by_counting_forwards(case: StepsCase) -> Iterator[Updates]:
+    """An update whenever the step's forward passes number a multiple of the microbatches."""
+    waiting: dict[str, list[Pass]] = {"A": [], "G": []}
+    for number, step in enumerate(case.steps):
+        updates: dict[str, list[list[Pass]]] = {"A": [], "G": []}
+        due = case.hyperparameters.factor_interval.is_due(number)
+        sides = {"train": "AAG" if step.checkpointed else "AG", "forward": "A"} if due else {}
+        forwards = 0
+        for one in (Pass("reset"),) * bool(step.resume) + step.passes:
+            if one.action == "reset":
+                waiting = {"A": [], "G": []}
+            for side in sides.get(one.action, ""):
+                forwards += side == "A"
+                waiting[side].append(one)
+                if forwards % case.microbatches == 0:
+                    updates[side].append(waiting[side])
+                    waiting[side] = []
+        yield updates
+
+
+def _counts_forwards(case: StepsCase, rounding: Rounding, facts: Facts) -> Outputs:
+    if not case.traits & {"checkpointing", "unpaired-forward", "reset"}:
+        return {}
+    return _factors(case, list(_updates_by_counting_forwards(case)), rounding, facts)
+
+
+def _misread_curvature(
+    case: CurvatureCase, rounding: Rounding, facts: Facts, *, padding: bool, twice: bool
+) -> Outputs:
+    if (padding and "padding-not-zeros" not in case.traits) or (twice and not case.recomputed):
+        return {}
+    branches = tuple(
+        replace(branch, layer=_misread(branch.layer, padding=padding, dilation=False))
+        for branch in case.branches
+    )
+    estimates = estimates_of(replace(case, branches=branches), rounding, facts)
+    return {name: rounding.stored(2 * one) if twice else one for name, one in estimates.items()}
+
+
+def _other_decision(
+    case: SettingsCase, rounding: Rounding, facts: Facts, *, missed: str
+) -> Outputs:
+    return {missed: Within(0)}
+
+
+_ZERO_PADDING = "patches padded with zeros, whatever the layer's padding mode"
+_TWICE = "the new estimate was added to the old one"
+
+STEP_SUSPECTS = (
+    Suspect("zero padding", _ZERO_PADDING, partial(_misread_steps, padding=True, dilation=False)),
+    Suspect(
+        "no dilation",
+        "patches taken without the layer's dilation",
+        partial(_misread_steps, padding=False, dilation=True),
+    ),
+    Suspect(
+        "zero padding and no dilation",
+        "patches taken without the layer's padding mode and dilation",
+        partial(_misread_steps, padding=True, dilation=True),
+    ),
+    Suspect(
+        "counts forward passes",
+        "the running average was updated by a count of forward passes, not once in the step",
+        _counts_forwards,
+    ),
+)
+CURVATURE_SUSPECTS = (
+    Suspect("zero padding", _ZERO_PADDING, partial(_misread_curvature, padding=True, twice=False)),
+    Suspect("added twice", _TWICE, partial(_misread_curvature, padding=False, twice=True)),
+    Suspect(
+        "zero padding and added twice",
+        f"{_ZERO_PADDING}, and {_TWICE}",
+        partial(_misread_curvature, padding=True, twice=True),
+    ),
+)
+SETTINGS_SUSPECTS = (
+    Suspect("not so", "invalid settings were accepted", partial(_other_decision, missed="refused")),
+    Suspect("not so", "valid settings were refused", partial(_other_decision, missed="accepted")),
+)
