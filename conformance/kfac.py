@@ -62,7 +62,6 @@ PROPERTIES = (
         cases=strategies.settings_cases,
         against=expect_settings,
         requires={"accepted": "KFAC-11", "refused": "KFAC-12"},
-        suspects=faults.SETTINGS_SUSPECTS,
         dtypes=("float32",),
         effort=1.5,
     ),

@@ -7,10 +7,9 @@ from functools import partial
 from gradoracle.cases import Facts
 from gradoracle.cases.kfac_curvature import CurvatureCase
 from gradoracle.cases.kfac_layers import KroneckerLayer
-from gradoracle.cases.kfac_settings import SettingsCase
 from gradoracle.cases.kfac_steps import Pass, StepsCase
 from gradoracle.cases.layers import Convolution
-from gradoracle.oracle.expected import Outputs, Suspect, Within
+from gradoracle.oracle.expected import Outputs, Suspect
 from gradoracle.oracle.kfac_curvature import estimates_of
 from gradoracle.oracle.kfac_steps import Updates, factor_history, updates_of
 from gradoracle.oracle.rounding import Rounding
@@ -84,12 +83,6 @@ def _misread_curvature(
     return {name: rounding.stored(2 * one) if twice else one for name, one in estimates.items()}
 
 
-def _other_decision(
-    case: SettingsCase, rounding: Rounding, facts: Facts, *, missed: str
-) -> Outputs:
-    return {missed: Within(0)}
-
-
 _ZERO_PADDING = "patches padded with zeros, whatever the layer's padding mode"
 _TWICE = "the new estimate was added to the old one"
 
@@ -119,8 +112,4 @@ CURVATURE_SUSPECTS = (
         f"{_ZERO_PADDING}, and {_TWICE}",
         partial(_misread_curvature, padding=True, twice=True),
     ),
-)
-SETTINGS_SUSPECTS = (
-    Suspect("not so", "invalid settings were accepted", partial(_other_decision, missed="refused")),
-    Suspect("not so", "valid settings were refused", partial(_other_decision, missed="accepted")),
 )

@@ -18,6 +18,8 @@ from gradoracle.strategies.values import Filler, draw_filler
 # The damping as a share of the curvature's trace, which bounds the condition number.
 _DAMPING_RATIOS = (0.25, 0.03, 0.03, 0.002, 0.002, 2e-4, 2.0)
 _WELL_CONDITIONED = 100
+# A factor with a smaller trace may be nothing but rounding errors, so it sets no scale.
+_CANCELLED = 1e-7
 _LARGEST_FLOAT16_TRACE = 8.0
 
 
@@ -107,13 +109,14 @@ def _with_damping(draw: st.DrawFn, space: Space, case: CurvatureCase) -> Curvatu
         return case
     factors = _typical_factors(case)
     traces = {name: float(np.trace(factor)) for name, factor in factors.items()}
-    a, g = (max([t for name, t in traces.items() if name[0] == side] + [0]) or 1 for side in "AG")
+    real = {name: trace for name, trace in traces.items() if trace > _CANCELLED}
+    a, g = (max((real[name] for name in real if name[0] == side), default=1) for side in "AG")
     ratio = pick(draw, _DAMPING_RATIOS)
 
     def share_of(trace: float) -> float:
         return float(f"{ratio * trace:.1g}")
 
-    if rule == "pi" and min(traces.values()) < 1e-6:
+    if rule == "pi" and real != traces:
         rule = "factored"  # π is a ratio of traces.
     case = replace(case, damping_rule=rule)
     if rule == "factored" and sometimes(draw):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gradoracle.cases.kfac_layers import KroneckerLayer
 from gradoracle.cases.layers import Convolution, Linear, Window
+from gradoracle.oracle.layers import patches
 from gradoracle.strategies.layers import draw_convolution, draw_linear
 from gradoracle.strategies.space import Space, between, pick, sometimes
 from gradoracle.strategies.values import Filler
@@ -25,6 +26,8 @@ def draw_any_layer(draw: st.DrawFn, space: Space, examples: int, fill: Filler) -
         window = replace(window, padding=tuple(after for _, after in window.pads))
     if not sometimes(draw):
         window = replace(window, padding_mode="zeros")
+    if not patches(layer.inputs, replace(window, padding_mode="zeros")).any():
+        window = replace(window, stride=(1, 1), dilation=(1, 1))  # It saw nothing but padding.
     size = window.output_size(layer.inputs.shape[2:])
     return replace(layer, window=window, upstream=fill((*layer.upstream.shape[:2], *size)))
 

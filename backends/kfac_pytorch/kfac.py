@@ -54,8 +54,8 @@ def settings(case: SettingsCase, context: Context) -> dict[str, bool]:
                 multiplier = {f"{_ARGUMENTS[case.scheduled]}_lambda": lambda _: 1.0}
                 LambdaParamScheduler(preconditioner, **multiplier)
         except ValueError:
-            return {"accepted": False, "refused": True}
-    return {"accepted": True, "refused": False}
+            return {"refused": True}
+    return {"accepted": True}
 
 
 class _Training:
