@@ -36,8 +36,7 @@ class Branches(nn.Module):
         examples, terms, _ = logits.shape
         for i, layer in enumerate(self.layers):
             output, upstream = layer(batch[f"inputs{i}"]), batch[f"upstream{i}"]
-            # In place only on a layer's own tensor: on a view, autograd drops the tensor's hooks.
-            in_place = self._case.options.get("in_place_activation") and not output._is_view()
+            in_place = self._case.options.get("in_place_activation")
             output = output.mul_(upstream) if in_place else output * upstream
             if isinstance(layer, nn.Conv2d):
                 output = output.movedim(1, -1)
