@@ -65,7 +65,7 @@ def _updates_by_counting_forwards(case: StepsCase) -> Iterator[Updates]:
 
 
 def _counts_forwards(case: StepsCase, rounding: Rounding, facts: Facts) -> Outputs:
-    if not case.traits & {"checkpointing", "unpaired-forward", "reset"}:
+    if not case.traits & {"checkpointing", "unpaired-forward", "dropped-passes"}:
         return {}
     return _factors(case, list(_updates_by_counting_forwards(case)), rounding, facts)
 

@@ -206,7 +206,8 @@ def _draw_steps(
             actions.insert(between(draw, 0, latest), "forward")
         if here == "reset":
             # A hook has already averaged a complete set of microbatches in.
-            dropped: list[Action] = ["train"] * max(between(draw, 1, microbatches) - in_hook, 0)
+            most = microbatches - in_hook
+            dropped: list[Action] = ["train"] * between(draw, min(most, 1), most)
             actions = [*dropped, "reset", *actions]
         if evaluates and sometimes(draw):
             actions.insert(between(draw, 0, len(actions)), "eval")

@@ -197,7 +197,7 @@ _OPTIONS = {
     "check_deterministic": (False, False, True),
     "counts_given": (False, True),
     "flat_vectors": (False, True),
-    "in_place_activation": (False, True),
+    "in_place_activation": (False, False, False, True),
     "reversed_parameters": (False, True),
     "reloaded": (False, False, False, True),
 }

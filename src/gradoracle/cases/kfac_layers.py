@@ -25,6 +25,7 @@ def kronecker_traits(layers: tuple[KroneckerLayer, ...]) -> dict[str, bool]:
     sequences = [layer for layer in layers if isinstance(layer, Linear) and layer.inputs.ndim > 2]
     return traits | {
         "transposed-sequence": any(layer.layout == "transposed" for layer in sequences),
+        "sequence-with-bias": any(layer.bias for layer in sequences),
         "square-weight": any(1 < rows == columns for rows, columns in map(weight_shape, layers)),
     }
 

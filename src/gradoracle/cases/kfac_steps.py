@@ -157,6 +157,8 @@ class StepsCase(Case):
             "unpaired-forward": "forward" in actions,
             "eval-pass": "eval" in actions,
             "reset": "reset" in actions,
+            "dropped-passes": sum(one.action == "train" for one in passes)
+            > self.microbatches * len(self.steps),
             "resume": any(step.resume == "decompose" for step in self.steps),
             "partial-resume": any(s.resume in ("factors-only", "no-factors") for s in self.steps),
             "skipped-layer": bool(self.skipped),
