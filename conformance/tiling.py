@@ -11,6 +11,7 @@ from gradoracle.strategies import tiling as strategies
 _BACKWARD = {"grad": "TILE-2", "input_grad": "TILE-3", "layout_warnings": "TILE-8"}
 _MLP = {"output": "TILE-1", **_BACKWARD}
 _LOSS = {"loss": "TILE-4", "head_grad": "TILE-5", **_BACKWARD}
+_LONG_DTYPES = ("float32", "bfloat16", "float16")
 
 _mlp_property = partial(
     Property,
@@ -41,6 +42,7 @@ PROPERTIES = (
         cases=strategies.long_mlp_cases,
         requires=_MLP,
         evidence=("grad", "input_grad"),
+        dtypes=_LONG_DTYPES,
         effort=0.05,
     ),
     _mlp_property(
@@ -69,6 +71,7 @@ PROPERTIES = (
         operation=operations.TILED_LOSS,
         cases=strategies.long_loss_cases,
         requires=_LOSS,
+        dtypes=_LONG_DTYPES,
         effort=0.08,
     ),
     _loss_property(

@@ -36,7 +36,9 @@ _PATTERNS = ("counting", "signs", "signs", "integers", "normal", "normal", "norm
 _PATTERNS_ALONE = (*_PATTERNS, "sparse", "constant", "one-hot")
 _LENGTHS = (1, 2, 3, 4, 4, 5, 5, 6, 7, 7, 8, 9, 11, 13, 17)
 _TILES = (1, 2, 2, 2, 3, 3, 3, 4, 4, 5)
-_LONG = ((125, 4), (425, 2), (1024, 3), (1024, 1024), (1031, 516), (600, 600), (66, 33))
+_LONG = ((125, 4), (425, 2), (1024, 3), (1031, 8), (66, 33))
+# A running sum in bfloat16 stalls after 256 equal terms. Only a loss's must not.
+_LONG_LOSS = (*_LONG, (1024, 1024), (1031, 516), (600, 600))
 _LAYOUTS: tuple[Layout, ...] = ("contiguous", "contiguous", "contiguous", "transposed", "strided")
 # Far enough below float16's largest value for what lies between two measured gradients.
 _LARGEST_FLOAT16_SUM = 2.0**13
@@ -49,7 +51,8 @@ class _Setting:
 
     step: bool = False
     """Inside a training step, with a loss scale where float16 has one."""
-    long: bool = False
+    long: tuple[tuple[int, int], ...] = ()
+    """Lengths with their tile counts, in place of the short ones."""
     dropout: bool = False
 
 
@@ -58,7 +61,7 @@ def mlp_cases(space: Space) -> st.SearchStrategy[MlpCase]:
 
 
 def long_mlp_cases(space: Space) -> st.SearchStrategy[MlpCase]:
-    return _mlp_cases(space, _Setting(long=True))
+    return _mlp_cases(space, _Setting(long=_LONG))
 
 
 def dropout_cases(space: Space) -> st.SearchStrategy[MlpCase]:
@@ -74,7 +77,7 @@ def loss_cases(space: Space) -> st.SearchStrategy[LossCase]:
 
 
 def long_loss_cases(space: Space) -> st.SearchStrategy[LossCase]:
-    return _loss_cases(space, _Setting(long=True))
+    return _loss_cases(space, _Setting(long=_LONG_LOSS))
 
 
 def loss_step_cases(space: Space) -> st.SearchStrategy[LossCase]:
@@ -197,7 +200,7 @@ def _loss_cases(draw: st.DrawFn, space: Space, setting: _Setting) -> LossCase:
 
 def _draw_tokens(draw: st.DrawFn, space: Space, setting: _Setting) -> tuple[Shape, int]:
     if setting.long:
-        length, tiles = pick(draw, _LONG)
+        length, tiles = pick(draw, setting.long)
         batch = between(draw, 1, 2) if length < 400 else 1
     else:
         length, tiles = pick(draw, _LENGTHS), pick(draw, _TILES)

@@ -34,7 +34,7 @@ def test_every_trait_is_both_reached_and_avoided(name, dtype, ranks, elsewhere):
 @pytest.mark.parametrize("name", ["long-mlp", "long-loss"])
 def test_long_sequences_are_reached(name):
     cases = cases_of(name, "bfloat16", 1, 40)
-    assert {(125, 4), (425, 2), (1024, 1024)} <= {(c.token_shape[-1], c.tiles) for c in cases}
+    assert {(125, 4), (425, 2), (1024, 3)} <= {(c.token_shape[-1], c.tiles) for c in cases}
 
 
 @pytest.mark.parametrize("name", ["mlp-step", "loss-step"])

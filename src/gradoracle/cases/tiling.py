@@ -253,7 +253,10 @@ class LossCase(TiledCase):
         # For each split, [tiles, passes]: how many tokens of the tile count.
         per_tile = [self._counted_per_tile(counts, split) for split in SPLITS]
         table = super().trait_table()
+        unusual = self.scaled_upstream or table["flat-empty-tile"] or self.layout != "contiguous"
         return table | {
+            # So that even a short run tries a ragged tile where no other fault can mask it.
+            "only-ragged": table["flat-ragged-last-tile"] and not unusual,
             "bias": self.head.bias is not None,
             "frozen-weight": self.head.frozen,
             "earlier-block": bool(self.blocks),
