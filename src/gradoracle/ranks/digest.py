@@ -20,7 +20,8 @@ def code_digest() -> str:
         spec = getattr(module, "__dict__", {}).get("__spec__")
         if spec is None:
             continue
-        for root in spec.submodule_search_locations or filter(None, [spec.origin]):
+        # Some libraries put `Path` objects there.
+        for root in map(str, spec.submodule_search_locations or filter(None, [spec.origin])):
             for path in _code_files(root):
                 try:
                     with Path(path).open("rb") as file:
