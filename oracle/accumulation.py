@@ -91,7 +91,7 @@ def expect_accumulation(case: AccumulationCase, rounding: Rounding, facts: Facts
             )
             schedule.append(backward)
     communicate = case.communication_dtype or "communicate"
-    gradient = case.accumulation_dtype or "gradient"
+    gradient: str = case.accumulation_dtype or "gradient"
     if case.communication_dtype and facts.conventions["accumulates_in"] == "communication":
         gradient = communicate
     rates = parameters.spread([case.learning_rates[group] for group in case.groups])

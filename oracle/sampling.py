@@ -28,9 +28,9 @@ def witnessed_epochs(
         for epoch in names
     ]
     for number, epoch in enumerate(epochs):
-        if problem := _unfairness(case, epoch, padded):
+        if flaw := _unfairness(case, epoch, padded):
             order = [[own.tolist() for own in batch] for batch in epoch]
-            raise BadWitness("samples", f"epoch {number} {problem}: {order}")
+            raise BadWitness("samples", f"epoch {number} {flaw}: {order}")
     return epochs
 
 

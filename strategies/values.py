@@ -5,10 +5,10 @@ Drawing each element would be slow, and would give large tensors only a few dist
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
-from numpy.typing import ArrayLike
 
 from gradoracle.cases import Array, Format, Shape
 from gradoracle.strategies.space import between, pick
@@ -33,7 +33,7 @@ class Filler:
         self._calls += 1
         return self._held.round(np.reshape(self._unit(math.prod(shape)), shape) * scale)
 
-    def _unit(self, size: int) -> ArrayLike:
+    def _unit(self, size: int) -> Any:
         random = self.random
         match self.pattern:
             case "counting":

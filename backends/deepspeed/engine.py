@@ -16,7 +16,7 @@ from gradoracle.backends import Context
 if os.environ.get("GRADORACLE_DEVICE") == "cpu":
     os.environ["DS_ACCELERATOR"] = "cpu"
 
-import deepspeed
+import deepspeed as deepspeed  # Adapters take it from here, so that it is set up first.
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops import __compatible_ops__
 from deepspeed.utils import safe_get_full_fp32_param

@@ -43,7 +43,7 @@ class DdpLoop(Loop):
         options = case.options
         self.model = DistributedDataParallel(
             self.probe,
-            bucket_cap_mb=2**-16 if options.get("tiny_buckets") else None,  # type: ignore[arg-type]
+            bucket_cap_mb=2**-16 if options.get("tiny_buckets") else None,
             gradient_as_bucket_view=bool(options.get("gradient_as_bucket_view")),
             find_unused_parameters=bool(options.get("find_unused_parameters"))
             or "unused-parameter" in case.traits,

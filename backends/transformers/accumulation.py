@@ -83,7 +83,8 @@ def token_mean(case: TokenCase, context: Context) -> Observation:
     head = model.get_output_embeddings().weight
     body = [weight for weight in model.parameters() if weight is not head]
     # The body takes part in backward and in communication, but stays where it is.
-    optimizer = torch.optim.SGD([{"params": [head]}, {"params": body, "lr": 0.0}], lr=1.0)
+    groups: list[dict[str, Any]] = [{"params": [head]}, {"params": body, "lr": 0.0}]
+    optimizer = torch.optim.SGD(groups, lr=1.0)
     optimizer.register_step_pre_hook(watcher.before_update)
     optimizer.register_step_post_hook(watcher.after_update)
     rows = zip(case.tokens.tolist(), case.labels.tolist(), strict=True)

@@ -60,14 +60,17 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
         return selected and self._covers_version(version)
 
     def excuses(self, mismatch: Mismatch, requirement: str, traits: Collection[str]) -> bool:
-        def holds(term: str) -> bool:
-            return term[1:] not in traits if term.startswith("!") else term in traits
-
         return (
             requirement in self.requirements
             and any(signature in self.signatures for signature in mismatch.signatures)
-            and all(any(holds(t.strip()) for t in clause.split("|")) for clause in self.traits)
+            and self.is_triggered_by(traits)
         )
+
+    def is_triggered_by(self, traits: Collection[str]) -> bool:
+        def holds(term: str) -> bool:
+            return term[1:] not in traits if term.startswith("!") else term in traits
+
+        return all(any(holds(t.strip()) for t in clause.split("|")) for clause in self.traits)
 
     def _covers_version(self, version: str) -> bool:
         try:

@@ -1,0 +1,119 @@
+"""Real rank processes: trouble stays with its own case, and nothing outlives a run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from gradoracle.cases.clipping import ValueClipCase
+from gradoracle.ranks.messages import Trouble
+from gradoracle.ranks.pool import RankPool
+
+BACKENDS = Path(__file__).with_name("troublemakers.py")
+UNRULY = f"{BACKENDS}:Unruly"
+PATIENCE_SECONDS = 300
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with closing(RankPool("cpu", tmp_path_factory.mktemp("ranks") / "log", timeout=4)) as pool:
+        yield pool
+
+
+def attempt(ranks, deed, world_size):
+    options = {"deed": deed}
+    case = ValueClipCase(dtype="float32", gradients=(np.array([3.0]),), limit=1, options=options)
+    return ranks.run(UNRULY, 0, world_size, case)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize(
+    ("deed", "kind", "message"),
+    [
+        ("raise", "raises", "no such kernel"),
+        ("abort", "crashes", "SIGABRT"),
+        ("hang", "hangs", "no answer in 4 s"),
+    ],
+)
+def test_trouble_fails_its_own_case_only(ranks, world_size, deed, kind, message):
+    trouble = attempt(ranks, deed, world_size)
+    assert isinstance(trouble, Trouble)
+    assert trouble.kind == kind
+    assert message in trouble.message
+    assert "misbehave" in trouble.traceback
+    if deed != "hang":
+        assert trouble.rank == world_size - 1
+
+    after = attempt(ranks, "nothing", world_size)
+    assert [seen.outputs["grad/p0"].tolist() for seen in after] == [[1.0]] * world_size
+
+
+def test_a_refusal_is_passed_on(ranks):
+    assert attempt(ranks, "refuse", 2).kind == "unsupported"
+
+
+def test_a_run_reports_each_kind_of_trouble_and_checks_the_other_cases(tmp_path):
+    selection = ["--backend", UNRULY, "--dtype", "float32", "--world-size", "2", "--examples", "8"]
+    command = [sys.executable, "-m", "gradoracle", "run", *selection, "-n", "1"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (result,) = json.loads((tmp_path / "gradoracle-report/report.json").read_text())["results"]
+    assert finished.returncode == 1
+    assert {f["signature"] for f in result["findings"]} == {"run: raises KeyError", "run: crashes"}
+    assert result["passed_cases"] > 0
+    assert "no such kernel" in finished.stdout
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.parametrize("blow", ["ctrl-c", "kill -9"])
+def test_no_process_outlives_a_run(tmp_path, blow, workers):
+    marker = tmp_path / "a-rank-is-stuck"
+    command = ["run", "--backend", f"{BACKENDS}:Stuck", "--timeout", "3000", "-n", workers]
+    driver = subprocess.Popen(
+        [sys.executable, "-m", "gradoracle", *command],
+        cwd=tmp_path,
+        env={**os.environ, "STUCK_MARKER": str(marker)},
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        # A shell starts background jobs with Ctrl-C ignored, and that is inherited.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    family = []
+    try:
+        wait_until(marker.exists)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        assert len(family) >= 2
+        if blow == "ctrl-c":
+            os.killpg(driver.pid, signal.SIGINT)  # As a terminal does.
+            assert driver.wait(PATIENCE_SECONDS) == 3
+            assert not json.loads((tmp_path / "gradoracle-report/report.json").read_text())[
+                "complete"
+            ]
+        else:
+            driver.kill()
+        wait_until(lambda: all(map(is_gone, family)))
+    finally:
+        for process in (driver, *family):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        driver.wait()

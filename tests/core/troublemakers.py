@@ -1,0 +1,71 @@
+"""Deliberately faulty backends, for the tests of the ranks and of the command line."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from gradoracle import Unsupported, Variant
+
+
+def clamp(case, context):
+    dtype = getattr(torch, case.dtype)
+    return {
+        f"grad/p{index}": torch.tensor(gradient, dtype=dtype).clamp(-case.limit, case.limit)
+        for index, gradient in case.present.items()
+    }
+
+
+def misbehave(case, context):
+    """The last rank does what the case says, while the others wait in a collective."""
+    if context.rank == context.world_size - 1:
+        match case.options.get("deed"):
+            case "raise":
+                raise KeyError("no such kernel")
+            case "abort":
+                os.abort()
+            case "hang":
+                time.sleep(3600)
+    if case.options.get("deed") == "refuse":
+        raise Unsupported("not today")
+    dist.barrier(context.group)
+    return clamp(case, context)
+
+
+class Unruly:
+    name = "unruly"
+    variants = (
+        Variant(
+            name="v",
+            operation="clip_by_value",
+            run=misbehave,
+            max_ranks=None,
+            options={"deed": ("nothing", "nothing", "raise", "abort")},
+        ),
+    )
+
+
+class Stuck:
+    name = "stuck"
+
+    def clip_by_value(self, case, context):
+        Path(os.environ["STUCK_MARKER"]).touch()
+        time.sleep(3600)
+
+
+class Right:
+    name = "acme"
+    clip_by_value = staticmethod(clamp)
+
+
+class OneSided:
+    name = "acme"
+
+    def clip_by_value(self, case, context):
+        dtype = getattr(torch, case.dtype)
+        return {
+            f"grad/p{index}": torch.tensor(gradient, dtype=dtype).clamp(max=case.limit)
+            for index, gradient in case.present.items()
+        }
