@@ -127,7 +127,7 @@ class _Coverage:
         waiting = np.ones(len(cases), dtype=bool)
         for _ in cases:
             unseen = single & (runs == 0)
-            worth = np.where(unseen, len(columns), 1 / (1 + runs) ** 2).astype(np.float32)
+            worth = np.where(unseen, len(columns), 1 / (1 + runs) ** 4).astype(np.float32)
             best = int(np.argmax(np.where(waiting, has @ worth, -1)))
             waiting[best] = False
             yield cases[best], bool((has[best] * unseen).any())

@@ -54,7 +54,7 @@ def clip_by_norm(
     """g · min(1, c / (‖g‖ + ε)), and the norm before clipping.
 
     >>> clip_by_norm([np.array([3.0, 4.0])], 1.0, epsilon=0)
-    ([array([0.6, 0.8])], np.float64(5.0))
+    ([array([0.6, 0.8])], array(5.))
     """
     norm = global_norm(gradients, norm_type, rounding)
     factor = _clip_factor(norm, max_norm, epsilon, rounding)
