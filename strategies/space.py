@@ -11,6 +11,10 @@ from gradoracle.cases import FORMATS, DType, Format, Scalar
 
 T = TypeVar("T")
 
+# Into larger draws Hypothesis mixes constants from whichever modules happen to be imported, so a
+# seed would give other cases in a worker than in the main process.
+_LARGEST_DRAW = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Space:
@@ -33,7 +37,7 @@ class Space:
 
 def pick(draw: st.DrawFn, values: Sequence[T]) -> T:
     """One of `values`, shrinking towards the first. Repeat a value to favour it."""
-    return values[draw(_positions(len(values)))] if len(values) > 1 else values[0]
+    return values[_position(draw, len(values))]
 
 
 def between(draw: st.DrawFn, low: int, high: int) -> int:
@@ -43,6 +47,13 @@ def between(draw: st.DrawFn, low: int, high: int) -> int:
 
 def sometimes(draw: st.DrawFn, one_in: int = 2) -> bool:
     return between(draw, 1, one_in) == one_in
+
+
+def _position(draw: st.DrawFn, count: int) -> int:
+    if count <= _LARGEST_DRAW:
+        return draw(_positions(count)) if count > 1 else 0
+    high = _position(draw, -(-count // _LARGEST_DRAW))
+    return (high * _LARGEST_DRAW + draw(_positions(_LARGEST_DRAW))) % count
 
 
 @cache

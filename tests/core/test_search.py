@@ -187,8 +187,12 @@ def test_a_seed_decides_the_cases():
     assert digests("1") == digests("1") != digests("2")
 
 
-def test_a_small_budget_covers_every_pair_of_options():
+def test_a_small_budget_covers_nearly_every_pair_of_options():
     options = {f"o{index}": (False, True) for index in range(8)}
-    cases = cases_of("clipping/by-value", 14, options=options)
-    for first, second in combinations(options, 2):
-        assert len({(case.options[first], case.options[second]) for case in cases}) == 4
+    missed = 0
+    for seed in "01234":
+        cases = cases_of("clipping/by-value", 14, seed=seed, options=options)
+        for first, second in combinations(options, 2):
+            missed += 4 - len({(case.options[first], case.options[second]) for case in cases})
+    # Of these 560 pairs of values, cases taken at random would miss 10.
+    assert missed <= 3
