@@ -84,6 +84,7 @@ def as_finding(subject: Subject, group: Group, plain: frozenset[str], path: str)
         signature=group.signature,
         known=group.deviation is not None,
         counterexample=path,
+        signatures=mismatch.signatures,
         deviation=group.deviation,
         cases=group.cases,
         case=group.case.describe(),

@@ -7,6 +7,7 @@ from collections import Counter
 
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from gradoracle.cases import Case
 from gradoracle.conformance.baseline import baseline_cases
 from gradoracle.conformance.plan import Planned, plan
 from gradoracle.conformance.profiles import PROFILES
@@ -56,14 +57,11 @@ class Runner:
         deviations = [d for d in self._deviations if d.entry.covers(cell, item.backend.version)]
         examine = Examiner(item, self._ranks, [deviation.entry for deviation in deviations])
         search = Search(item, examine, self._budget(item))
-        replayed = []
+        replayed = {}
         try:
             search.replay(deviations)
             for name, case in self._baseline[cell.id].items():
-                refused = search.tally.refusals.total()
-                search.replay_case(case)
-                if search.tally.refusals.total() == refused:
-                    replayed.append(name)
+                replayed[name] = _passes(search, case)
             search.explore(self.selection.seed)
         except CouldNotCheck as error:
             search.tally.errors.append(str(error))
@@ -76,7 +74,7 @@ class Runner:
         self._failed_cells[_siblings(item)] += result.status == "fail"
         history = {
             "deviations_in_force": tuple(sorted(entry.id for entry in examine.entries)),
-            "replayed": tuple(replayed),
+            "replayed": replayed,
             "code_digest": self._code_digest,
         }
         return result.model_copy(update=history)
@@ -92,6 +90,13 @@ class Runner:
         early = self._failed_cells[_siblings(subject)] < _FULLY_SHRUNK_CELLS
         seconds = profile.shrink_seconds * (1 if early else _LATER_SHARE)
         return Budget(examples or cases, examples is None, seconds)
+
+
+def _passes(search: Search, case: Case) -> bool:
+    tally = search.tally
+    before = tally.passed + tally.weak
+    search.replay_case(case)
+    return tally.passed + tally.weak > before
 
 
 def _siblings(subject: Subject) -> tuple[str, ...]:

@@ -104,7 +104,7 @@ class _Pair:
 
     @property
     def _only_the_cases_differ(self) -> bool:
-        """The same code ran on both sides, with another seed or another number of cases."""
+        """The same code ran on both sides, but not on the same cases."""
         old, new = self.old, self.new
         return bool(
             old
@@ -121,13 +121,12 @@ class _Pair:
         failed_before = old is not None and old.status == "fail"
         if not new.failures and not failed_before:
             yield Change(Kind.NEW_FAILURE, f"{was}, now fails", new, trips=self._binding)
-        seen = {(f.requirement, f.signature) for f in old.failures} if old else set()
         # The test of chance catches what the digest cannot see, such as an environment variable.
         failing = sum(finding.cases for finding in new.failures)
         missed = old and (failed_before or _could_miss(old, new, failing))
         by_chance = missed and self._only_the_cases_differ
         for finding in new.failures:
-            if failed_before and (finding.requirement, finding.signature) in seen:
+            if old and failed_before and any(_alike(earlier, finding) for earlier in old.failures):
                 continue
             what = f"{finding.requirement} {finding.signature}"
             if by_chance:
@@ -158,10 +157,8 @@ class _Pair:
             return False
         if self._only_the_cases_differ:
             return True
-        results = self.baseline.results
-        stale = any(name in result.stale_deviations for result in results)
-        met = any(finding.deviation == name for result in results for finding in result.findings)
-        return met and not stale and _could_miss(old, self.new, cases)
+        had = name in _met(self.baseline) - _stale(self.baseline)
+        return had and _could_miss(old, self.new, cases)
 
     def _declarations(self, old: Result) -> Iterator[Change]:
         new = self.new
@@ -183,22 +180,24 @@ class _Pair:
         new = self.new
         if old.status != "pass" and new.status == "pass" and not old.findings:
             yield Change(Kind.FIXED, f"was {old.status}, now passes", new)
-        # A signature can vary with the case, so only a requirement that holds again is a fix.
-        broken = {finding.requirement for finding in new.findings if new.status != "pass"}
-        stale = {name for result in self.candidate.results for name in result.stale_deviations}
         for finding in old.findings:
-            if finding.requirement in broken:
-                continue
             what = finding.deviation or f"{finding.requirement} {finding.signature}"
-            replayed = PurePosixPath(finding.counterexample).name in new.replayed
-            if replayed or finding.deviation in stale:
+            passes = new.replayed.get(PurePosixPath(finding.counterexample).name)
+            if finding.known:
+                if passes is False or finding.deviation in _met(self.candidate):
+                    continue
+                passes = passes or finding.deviation in _stale(self.candidate)
+            elif passes is False or (passes is None and new.status != "pass"):
+                continue
+            if passes:
                 yield Change(Kind.FIXED, f"{what}: its counterexample passes", new)
-            elif not self._only_the_cases_differ:
+            elif self._only_the_cases_differ:
+                if not finding.known:
+                    detail = f"{what}: the code is the same, so the fault is still there"
+                    yield Change(Kind.NOT_SEEN, detail, new)
+            elif new.status == "pass":
                 detail = f"{what}: no case failed; run with --baseline to replay its counterexample"
                 yield Change(Kind.FIXED, detail, new)
-            elif not finding.known:
-                detail = f"{what}: the code is the same, so the fault is still there"
-                yield Change(Kind.NOT_SEEN, detail, new)
 
     def _accuracy(self, old: Result) -> Iterator[Change]:
         was, now = old.worst_ratio, self.new.worst_ratio
@@ -217,8 +216,25 @@ def _why_unchecked(old: Result, candidate: Report) -> str:
     return f"now {cell.status}" + (f": {cell.reason}" if cell.reason else "")
 
 
+def _alike(earlier: Finding, later: Finding) -> bool:
+    """Whether one fault can account for both, although their smallest cases differ."""
+    return earlier.requirement == later.requirement and (
+        later.signature in (earlier.signature, *earlier.signatures)
+        or (earlier.signature in later.signatures and set(earlier.traits) <= set(later.traits))
+    )
+
+
+def _met(report: Report) -> set[str]:
+    return {f.deviation for result in report.results for f in result.findings if f.deviation}
+
+
+def _stale(report: Report) -> set[str]:
+    return {name for result in report.results for name in result.stale_deviations}
+
+
 def _draws(report: Report, result: Result) -> set[tuple[object, ...]]:
-    return {(run.seed, run.profile, run.examples) for run in report.runs_of(result)}
+    runs = report.runs_of(result)
+    return {(run.seed, run.profile, run.examples, *result.replayed) for run in runs}
 
 
 def _could_miss(old: Result, new: Result, failing: int) -> bool:

@@ -40,6 +40,8 @@ class Finding(BaseModel, frozen=True):
     known: bool
     counterexample: str
     """A path relative to the report's folder."""
+    signatures: tuple[str, ...] = ()
+    """All that fit the case shown. Which comes first varies from case to case."""
     deviation: str | None = None
     cases: Count = 1
     case: str = ""
@@ -97,8 +99,8 @@ class Result(BaseModel, frozen=True):
     stale_deviations: tuple[str, ...] = ()
     deviations_in_force: tuple[str, ...] = ()
     """Entries that cover this cell, whether or not a case met them."""
-    replayed: tuple[str, ...] = ()
-    """The file names of the baseline's counterexamples that were run again."""
+    replayed: dict[str, bool] = {}
+    """The baseline's counterexamples that were run again, by file name, and whether each passed."""
     code_digest: str | None = None
     """Equal where the same code ran: the libraries, the adapter and gradoracle."""
     runs: tuple[Count, ...] = ()

@@ -9,7 +9,9 @@ def test_the_digest_follows_the_code_and_not_its_place(tmp_path, monkeypatch):
     def digest_of(folder, lazy_part):
         package = tmp_path / folder / "digested"
         package.mkdir(parents=True)
-        (package / "__init__.py").write_text("")
+        (package / "__init__.py").write_text(
+            "import pathlib; __path__[0] = pathlib.Path(__path__[0])"
+        )
         (package / "never_imported.py").write_text(lazy_part)
         with monkeypatch.context() as patch:
             patch.syspath_prepend(package.parent)

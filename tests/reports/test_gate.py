@@ -138,7 +138,7 @@ def test_changed_code_may_meet_only_a_deviation_that_the_baseline_had(elsewhere,
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        (FAILING, changed(PASSING, replayed=("a.json",)), "its counterexample passes"),
+        (FAILING, changed(PASSING, replayed={"a.json": True}), "its counterexample passes"),
         (KNOWN, changed(PASSING, stale_deviations=("D",)), "its counterexample passes"),
         (FAILING, changed(PASSING), "run with --baseline"),
     ],
@@ -148,6 +148,36 @@ def test_a_fix_says_whether_its_counterexample_was_replayed(before, after, words
     (fix,) = (change for change in comparison.changes if change.kind is Kind.FIXED)
     assert comparison.exit_status == 0
     assert words in fix.detail
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (FAILING, result("fail", finding(), replayed={"a.json": False})),
+        (result("fail", finding(), finding(requirement="CLIP-1")), FAILING),
+    ],
+    ids=["its counterexample fails", "the cell fails, and nothing was replayed"],
+)
+def test_no_fix_is_claimed_without_evidence(before, after):
+    assert outcome(report(before), report(changed(after))) == (0, [])
+
+
+def test_a_deviation_that_other_cells_still_meet_is_not_fixed():
+    elsewhere = result("known", finding(deviation="D"), at=OTHER)
+    assert outcome(report(KNOWN, elsewhere), report(changed(UNMET), elsewhere)) == (0, [])
+
+
+@pytest.mark.parametrize(("traits", "status"), [(("a", "b"), 0), (("b",), 1)])
+def test_a_sharper_signature_is_the_old_fault_if_the_case_has_its_traits(traits, status):
+    vague = finding(signature="grad: wrong values", traits=("a",))
+    sharp = finding(signatures=("grad: factor", "grad: wrong values"), traits=traits)
+    candidate = report(changed(result("fail", sharp)))
+    assert outcome(report(result("fail", vague)), candidate)[0] == status
+
+
+def test_replaying_the_baseline_is_itself_no_regression():
+    regrouped = result("fail", finding(signature="grad: zeros"), replayed={"a.json": False})
+    assert outcome(report(FAILING), report(regrouped)) == (0, [Kind.OTHER_CASES])
 
 
 def test_a_failure_that_is_put_on_record_is_neither_new_nor_fixed():

@@ -52,7 +52,7 @@ def _answer(driver: Connection, device: str) -> object:
             name = getattr(torch.get_device_module(device), "get_device_name", None)
             return name and str(name(0))
         case Digest():
-            return code_digest()
+            return _digest()
         case Seat():
             return _fork_rank(driver, device)
         case Reap(pid):
@@ -77,6 +77,15 @@ def _load(spec: str) -> object:
         # Libraries call gc.collect() often; without this, each call walks all that was imported.
         gc.freeze()
         gc.enable()
+
+
+def _digest() -> str | None:
+    try:
+        return code_digest()
+    except Exception:
+        # Without a digest the gate is only stricter, so an odd module must not end the run.
+        traceback.print_exc()
+        return None
 
 
 def _fork_rank(driver: Connection, device: str) -> int:

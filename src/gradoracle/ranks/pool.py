@@ -42,9 +42,10 @@ class RankPool:
         name: str | None = self._host().ask(NameDevice())
         return name
 
-    def code_digest(self) -> str:
+    def code_digest(self) -> str | None:
         """Of all that has been loaded so far."""
-        return str(self._host().ask(Digest()))
+        digest: str | None = self._host().ask(Digest())
+        return digest
 
     def run(
         self, spec: str, variant: int, world_size: int, case: Case
