@@ -8,6 +8,7 @@ With `--no-venv`, the current interpreter stands for all but those that name ano
 import argparse
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -313,4 +314,7 @@ def _output(session: nox.Session, python: str, code: str) -> str:
 
 
 def _module(session: nox.Session, python: str, *arguments: str | Path, **options: Any) -> None:
-    session.run(python, "-m", *map(str, arguments), external=True, **options)
+    # As if activated: DeepSpeed looks for ninja on PATH when it builds a kernel.
+    folders = [str(Path(each).parent) for each in (python, BASE.python)]
+    env = {"PATH": os.pathsep.join([*folders, os.environ["PATH"]]), **options.pop("env", {})}
+    session.run(python, "-m", *map(str, arguments), env=env, external=True, **options)
