@@ -37,10 +37,11 @@ def head_gradient(
     total = rounding.sum(rounding.rounded(np.exp(shifted), "loss"), -1, "loss")
     log_softmax = rounding.rounded(shifted - np.log(total)[..., None], "loss")
     wanted = np.eye(classes)[labels * kept] * (1 - label_smoothing) + label_smoothing / classes
-    terms = (rounding.rounded(np.exp(log_softmax), "loss"), rounding.lift(wanted))
-    error = (rounding.rounded(terms[0], "loss") - rounding.rounded(terms[1], "loss")) * kept[
-        :, None
-    ]
+    target = rounding.rounded(rounding.lift(wanted), "loss")
+    if label_smoothing:
+        # Smoothing is built from log-probabilities, which are a stored tensor like any other.
+        log_softmax, target = rounding.stored(log_softmax), rounding.stored(target)
+    error = (rounding.rounded(np.exp(log_softmax), "loss") - target) * kept[:, None]
     return rounding.matmul(rounding.stored(error).swapaxes(-1, -2), rounding.lift(hidden))
 
 
