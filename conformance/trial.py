@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gradoracle.backends.loading import Loaded
 from gradoracle.cases import Case, Cell, Variant
+from gradoracle.cases.case import option_trait
 from gradoracle.conformance.properties import Property
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.messages import Trouble
@@ -52,6 +53,10 @@ class Examiner:
 
     def __call__(self, case: Case, *, fresh: bool = False) -> Trial:
         subject = self._subject
+        # A stored case may come from a release with more settings than this one has.
+        for name, value in case.options.items():
+            if value not in subject.variant.options.get(name, (value,)):
+                return Trial(case, refusal=f"this variant has no {option_trait(name, value)}")
         if fresh:
             self._ranks.restart()
         outcome = self._ranks.run(

@@ -16,9 +16,11 @@ from gradoracle.backends.deepspeed.steps import (
 from gradoracle.backends.probe import inputs_of, observed
 from gradoracle.cases import Observation, Only, Variant
 from gradoracle.cases.accumulation import AccumulationCase
+from gradoracle.errors import Unsupported
 from gradoracle.names import ZERO_STAGES
 
 _ENGINE = deepspeed.DeepSpeedEngine
+_CAN_SUM = hasattr(deepspeed.runtime.constants, "GRADIENT_ALLREDUCE_OP")
 _COUNTED = ("counted", "tensor_backward")
 
 
@@ -82,6 +84,8 @@ def _config(case: AccumulationCase, context: Context, style: str) -> dict[str, A
     if case.communication_dtype:
         config["communication_data_type"] = CONFIG_DTYPES[case.communication_dtype]
     if case.sum_over_ranks:
+        if not _CAN_SUM:
+            raise Unsupported("this release has no gradient_allreduce_op")
         config["gradient_allreduce_op"] = "sum"
     return config
 
@@ -99,7 +103,6 @@ def _loop_styles(stage: int) -> tuple[str, ...]:
 
 
 def _variants() -> Iterator[Variant]:
-    can_sum = hasattr(deepspeed.runtime.constants, "GRADIENT_ALLREDUCE_OP")
     for stage in ZERO_STAGES:
         for dtypes in DTYPE_GROUPS:
             limits = step_limits(dtypes)
@@ -107,7 +110,7 @@ def _variants() -> Iterator[Variant]:
             if stage == 0 or "float32" in dtypes:
                 reason = "a wider accumulator needs ZeRO and a 16-bit model"
                 limits["accumulation_dtype"] = Only((None,), reason)
-            if stage == 3 or not can_sum:
+            if stage == 3 or not _CAN_SUM:
                 reason = "this stage or release has no gradient_allreduce_op"
                 limits["sum_over_ranks"] = Only((False,), reason)
             yield Variant(
