@@ -21,7 +21,7 @@ SIGNS = {
     "error": "!",
     "known": "◆",
     "pass": "✓",
-    "unsupported": "–",
+    "unsupported": "⊘",
     "not-run": "○",
 }
 

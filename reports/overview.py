@@ -60,14 +60,14 @@ def families(report: Report) -> list[str]:
 
 
 def failures(report: Report) -> list[Failure]:
-    """Those that fail the run come first."""
+    """Those that fail the run come first, and among them those of the most cases."""
     alike: dict[tuple[object, ...], list[tuple[Result, Finding]]] = defaultdict(list)
     for result in report.results:
         for finding in result.failures:
             key = (result.test, result.backend, result.variant, finding.signature)
             alike[key].append((result, finding))
     found = []
-    for pairs in alike.values():
+    for pairs in sorted(alike.values(), key=lambda pairs: -sum(f.cases for _, f in pairs)):
         result, finding = min(pairs, key=lambda p: (len(p[1].traits), p[0].world_size or 0))
         others = {other.id: other for other, _ in pairs if other.id != result.id}
         status = shown_status(result, report.strict_range)
