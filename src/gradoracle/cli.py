@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` is instant."""
 
+import io
 import sys
 import traceback
 from importlib import metadata
@@ -170,6 +171,9 @@ def gate(
 
 
 def main() -> None:
+    # In an ASCII locale, a sign such as × must not turn a verdict into a crash.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradoracle")
     except BadInput as error:

@@ -80,6 +80,15 @@ def test_the_quick_profile_leaves_out_what_needs_a_build(first):
     assert (slow.status, slow.reason) == ("not-run", "it compiles a kernel; use --profile standard")
 
 
+def test_the_verdict_survives_an_ascii_locale(first, folder, tmp_path):
+    command = [sys.executable, "-m", "gradoracle", "report", folder, "--out", tmp_path]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
+    assert done.returncode == 1
+    assert b"clipped to \\xb1" in done.stdout
+
+
 def test_tf32_is_on_only_where_it_is_declared(first):
     results = {each.variant: each for each in first.results}
     assert results["plain"].notes == ("highest False",)
