@@ -39,6 +39,8 @@ class Group:
     shrunk: bool = False
     repeats: bool = True
     cases: int = 1
+    spoiled: tuple[Mismatch, ...] = ()
+    """All that is wrong in `case` and not excused."""
 
 
 @dataclass
@@ -151,6 +153,7 @@ class Search:
             )
             return
         group = Group(first.signature, trial.case, first, repeats=repeats or bool(trial.trouble))
+        group.spoiled = trial.unexcused
         hangs = trial.trouble is not None and trial.trouble.kind == "hangs"
         if drawn and repeats and not hangs and self._shrinks < _MOST_SHRINKS:
             self._shrink(group, drawn)
@@ -182,12 +185,16 @@ class Search:
 
     def _shrink(self, group: Group, drawn: Drawn) -> None:
         def fails(case: Case) -> bool:
-            return self._examine(case).showing(group.signature) is not None
+            shown = self._examine(case).showing(group.signature)
+            # A case can be too small to support the diagnosis, which is worth more than its size.
+            return shown is not None and bool(shown.looks_like or not group.mismatch.looks_like)
 
         self._shrinks += 1
         plain = {name: values[0] for name, values in self._subject.variant.options.items()}
         seconds = self._budget.shrink_seconds / self._shrinks
         smallest = shrink(drawn.case, drawn.pool, plain, fails, seconds)
         # On fresh ranks, as `replay` will run it.
-        if shown := self._examine(smallest, fresh=True).showing(group.signature):
+        trial = self._examine(smallest, fresh=True)
+        if shown := trial.showing(group.signature):
             group.case, group.mismatch, group.shrunk = smallest, shown, True
+            group.spoiled = trial.unexcused

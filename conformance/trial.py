@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gradoracle.backends.loading import Loaded
-from gradoracle.cases import Case, Cell, Variant
+from gradoracle.cases import Case, Cell, Observation, Variant
 from gradoracle.cases.case import option_trait
 from gradoracle.conformance.properties import Property
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.messages import Trouble
-from gradoracle.ranks.pool import RankPool
 from gradoracle.verdict.deviations import Entry
 from gradoracle.verdict.judge import Verdict
 from gradoracle.verdict.mismatch import WHOLE_RUN, Mismatch
@@ -44,8 +44,18 @@ class Trial:
         return next((m for m in self.unexcused if signature in m.signatures), None)
 
 
+class Ranks(Protocol):
+    """What runs a case: a `RankPool`, or the caller's own process."""
+
+    def run(
+        self, spec: str, variant: int, world_size: int, case: Case
+    ) -> list[Observation] | Trouble: ...
+
+    def restart(self) -> None: ...
+
+
 class Examiner:
-    def __init__(self, subject: Subject, ranks: RankPool, entries: Sequence[Entry] = ()) -> None:
+    def __init__(self, subject: Subject, ranks: Ranks, entries: Sequence[Entry] = ()) -> None:
         self._subject = subject
         self._ranks = ranks
         self._judge = subject.checks.judge(subject.variant, subject.cell.dtype)

@@ -6,13 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict, PlainSerializer, TypeAdapter
 
 from gradoracle.cases.formats import DType
 
 Scalar = bool | int | float | str | None
+# Sorted, so that the order of the keys is no part of a digest.
+_Options = Annotated[
+    Mapping[str, Scalar], PlainSerializer(lambda given: dict(sorted(given.items())))
+]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,7 +30,7 @@ class Case(ABC):
     __pydantic_config__: ClassVar = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
     dtype: DType
-    options: Mapping[str, Scalar] = field(default_factory=dict)
+    options: _Options = field(default_factory=dict)
     """Library settings that must not change the result. The variant declares their values."""
 
     @abstractmethod
