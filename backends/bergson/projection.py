@@ -1,0 +1,50 @@
+"""bergson's collectors and projection matrices."""
+
+from gradoracle.backends import Context
+from gradoracle.backends.bergson import collecting, transformer
+from gradoracle.backends.bergson.processor import LIMITS, build_processor, matrix
+from gradoracle.cases import Observation, Only, Variant
+from gradoracle.cases.projection import MatricesCase
+
+
+def projection_matrices(case: MatricesCase, context: Context) -> Observation:
+    def draw() -> dict[str, object]:
+        drawn: dict[str, object] = {}
+        for name, (_, width) in case.shapes.items():
+            side, layer, number = name.split("/")
+            processor = build_processor(case, case.projections[int(number.removeprefix("s"))])
+            # Named as in a real model, where layers differ only in the middle of their names.
+            module = f"layers.{layer.removeprefix('l')}.mlp.up_proj"
+            drawn[name] = matrix(processor, module, side, width, case.dtype, context)
+        return drawn
+
+    first = draw()
+    return Observation({f"repeated/{name}": again for name, again in draw().items()}, first)
+
+
+_STORAGE = {"storage": Only(("plain", "transposed"), "this release of bergson has no MoE support")}
+
+VARIANTS = (
+    Variant(
+        name="collector",
+        operation="sketch_gradients",
+        run=collecting.sketch,
+        limits=LIMITS if collecting.EXPERT_LINEAR else LIMITS | _STORAGE,
+        options=collecting.OPTIONS,
+    ),
+    Variant(
+        name="collector",
+        operation="sketch_transformer",
+        run=transformer.sketch,
+        limits=LIMITS,
+        options=transformer.OPTIONS,
+        cost="medium",
+    ),
+    Variant(
+        name="collector",
+        operation="projection_matrices",
+        run=projection_matrices,
+        limits=LIMITS,
+        cost="medium",
+    ),
+)

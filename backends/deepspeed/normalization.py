@@ -1,0 +1,163 @@
+"""Adam under ZeRO 1–3: a client's `torch.optim` one, and those that DeepSpeed builds itself."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradoracle.backends import Context
+from gradoracle.backends.deepspeed import engine as engines
+
+# isort: split
+from deepspeed.ops import op_builder
+from deepspeed.utils import safe_get_full_optimizer_state
+
+from gradoracle.backends.normalization_steps import STATE_NAMES, group_settings, parameter_groups
+from gradoracle.backends.tensors import snapshot, to_tensor
+from gradoracle.cases import Observation, Only, Variant
+from gradoracle.cases.normalization_steps import AdamCase
+from gradoracle.errors import Unsupported
+
+_BUILT = {"fused-adam": "FusedAdam", "cpu-adam": "DeepSpeedCPUAdam"}
+_BUILDERS = {"fused-adam": "FusedAdamBuilder", "cpu-adam": "CPUAdamBuilder"}
+
+
+class _Term(nn.Module):
+    """⟨w, g⟩, whose gradient is exactly g. ZeRO-3 gathers a weight when its module is called."""
+
+    def __init__(self, initial: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(initial)
+
+    def forward(self, gradient: torch.Tensor) -> torch.Tensor:
+        return (self.weight * gradient).float().sum()
+
+
+class _Terms(nn.ModuleList):
+    def forward(self, gradients: dict[int, torch.Tensor]) -> torch.Tensor:
+        return torch.stack([self[index](gradient) for index, gradient in gradients.items()]).sum()
+
+
+def adam_steps(source: str, case: AdamCase, context: Context) -> Observation:
+    model = _Terms(_Term(to_tensor(p.initial, case.dtype, context)) for p in case.parameters)
+    weights = list(model.parameters())
+    groups = parameter_groups(case, weights)
+    config = _config(source, case, context)
+    client, arguments = None, {"model_parameters": groups}
+    if source == "client-adam":
+        kind = torch.optim.AdamW if case.decoupled else torch.optim.Adam
+        settings = group_settings(case.groups[0])
+        client, arguments = (
+            kind(groups, amsgrad=case.amsgrad, maximize=case.maximize, **settings),
+            {},
+        )
+    keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * case.amsgrad]
+    outputs: dict[str, Any] = {}
+    with engines.running_engine(model, client, config, **arguments) as engine:
+        built = type(engine.basic_optimizer).__name__
+        if source in _BUILT and built != _BUILT[source]:
+            raise Unsupported(f"DeepSpeed built {built} in place of {_BUILT[source]}")
+        for step, factor in enumerate(case.schedule):
+            for group, own in zip(case.groups, engine.optimizer.param_groups, strict=True):
+                own["lr"] = group.lr * factor
+            engine.backward(engine(_gradients(case, step, context)))
+            engine.step()
+            if step == 0 and case.options.get("relink_state"):
+                _relink_state(engine.optimizer)
+            for index, weight in enumerate(weights):
+                held = {
+                    STATE_NAMES[key]: safe_get_full_optimizer_state(weight, key) for key in keys
+                }
+                held |= {
+                    "master": engines.master_weight(weight),
+                    "weight": engines.full_weight(weight),
+                }
+                outputs |= {f"{name}/step{step}/p{index}": snapshot(x) for name, x in held.items()}
+    return Observation(outputs, notes=engines.notes(case.dtype))
+
+
+def _relink_state(zero: Any) -> None:
+    """ZeRO-1 and ZeRO-2 link state to parameters when only the first group has any."""
+    zero._hp_optimizer_states_linked = False
+    zero._lazy_init_hp_params_optimizer_state()
+
+
+def _gradients(case: AdamCase, step: int, context: Context) -> dict[int, torch.Tensor]:
+    return {
+        index: to_tensor(by_rank[context.rank], case.dtype, context)
+        for index, parameter in enumerate(case.parameters)
+        if (by_rank := parameter.gradients[step]) is not None
+    }
+
+
+def _config(source: str, case: AdamCase, context: Context) -> dict[str, Any]:
+    options: Any = case.options
+    config = engines.base_config(case.dtype, context, loss_scale=options.get("loss_scale", 1))
+    if source == "cpu-adam" or options.get("offload"):
+        engines.offload_optimizer(config)
+    if options.get("small_sub_groups"):
+        config["zero_optimization"]["sub_group_size"] = 1
+    if source in _BUILT:
+        # The type "Adam" means AdamW unless adam_w_mode says otherwise.
+        settings = group_settings(case.groups[0]) | (
+            {} if case.decoupled else {"adam_w_mode": False}
+        )
+        config["optimizer"] = {"type": "AdamW" if case.decoupled else "Adam", "params": settings}
+    return config
+
+
+def _compile(source: str, context: Context) -> None:
+    try:
+        getattr(op_builder, _BUILDERS[source])().load()
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise Unsupported(f"{_BUILT[source]} cannot be compiled here: {reason}") from error
+
+
+_FLATTENED = "ZeRO copies weights and gradients into flat buffers of one dtype"
+_LIMITS = {
+    "gradient_layout": Only(("contiguous",), _FLATTENED),
+    "weight_layout": Only(("contiguous",), _FLATTENED),
+    "mixed_dtypes": Only((False,), _FLATTENED),
+}
+_BUILT_LIMITS = {
+    "amsgrad": Only((False,), "DeepSpeed's own Adam refuses AMSGrad"),
+    "maximize": Only((False,), "DeepSpeed's own Adam has no such option"),
+}
+
+
+def _variant(source: str, stage: int, dtypes: tuple[str, ...]) -> Variant:
+    built = source in _BUILT
+    options: dict[str, Any] = {} if built else {"offload": (False, True)}
+    if stage == 3:
+        options["small_sub_groups"] = (False, True)
+    else:
+        options["relink_state"] = (True,) * 7 + (False,)
+    if dtypes == ("float16",):
+        options["loss_scale"] = (1, 64)
+    return Variant(
+        name=source,
+        operation="adam_steps",
+        run=partial(adam_steps, source),
+        prepare=partial(_compile, source) if built else None,
+        builds=f"it compiles {_BUILT[source]}" if built else None,
+        zero_stage=stage,
+        max_ranks=None,
+        dtypes=dtypes,
+        gaps=engines.GAPS,
+        limits=_LIMITS | _BUILT_LIMITS if built else _LIMITS,
+        unobserved={"count": "ZeRO counts steps for a whole partition, not for a parameter"},
+        options=options,
+        conventions={"missing_gradient": "zero", "master_weights": True},
+        formats={"state": "float32"},
+        cost="heavy",
+    )
+
+
+VARIANTS = tuple(
+    _variant(source, stage, dtypes)
+    for source in ("client-adam", *_BUILT)
+    for stage in (1, 2, 3)
+    for dtypes in (("float64", "float32", "bfloat16"), ("float16",))
+)

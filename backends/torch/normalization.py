@@ -1,0 +1,115 @@
+"""`torch.optim`'s Adam, AdamW, Adafactor and Muon, in each of their implementations."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
+
+from gradoracle.backends import Context
+from gradoracle.backends.normalization_steps import STATE_NAMES, group_settings, parameter_groups
+from gradoracle.backends.tensors import snapshot, to_tensor
+from gradoracle.cases import Variant
+from gradoracle.cases.normalization_steps import AdafactorCase, AdamCase, MuonCase, StepsCase
+from gradoracle.errors import Unsupported
+
+# Adafactor keeps its factors with an axis of size 1, ready to be multiplied.
+_KEPT_AXES = {"row_var": -1, "col_var": -2}
+
+
+def adam_steps(form: str, case: AdamCase, context: Context) -> dict[str, Any]:
+    kind = torch.optim.AdamW if case.decoupled else torch.optim.Adam
+    path = {"fused": True} if form == "fused" else {"foreach": form == "foreach"}
+    build = partial(kind, amsgrad=case.amsgrad, maximize=case.maximize, **path)  # type: ignore[arg-type]
+    return _steps(build, case, context)
+
+
+def adafactor_steps(form: str, case: AdafactorCase, context: Context) -> dict[str, Any]:
+    build = partial(torch.optim.Adafactor, foreach=form == "foreach", maximize=case.maximize)
+    return _steps(build, case, context)
+
+
+def muon_steps(case: MuonCase, context: Context) -> dict[str, Any]:
+    if not hasattr(torch.optim, "Muon"):
+        raise Unsupported("this release of torch has no Muon")
+    return _steps(torch.optim.Muon, case, context, counts=False)
+
+
+def _steps(
+    build: Callable[..., Any], case: StepsCase, context: Context, *, counts: bool = True
+) -> dict[str, Any]:
+    weights = [
+        torch.nn.Parameter(to_tensor(p.initial, case.dtype_of(p), context, case.weight_layout))
+        for p in case.parameters
+    ]
+    optimizer = build(parameter_groups(case, weights), **group_settings(case.groups[0]))
+    outputs: dict[str, Any] = {}
+    for step, factor in enumerate(case.schedule):
+        if case.options.get("resume") and step == len(case.schedule) // 2:
+            saved = deepcopy(optimizer.state_dict())
+            optimizer = build(parameter_groups(case, weights))
+            optimizer.load_state_dict(saved)
+        for group, settings in zip(case.groups, optimizer.param_groups, strict=True):
+            settings["lr"] = _learning_rate(group.lr * factor, case)
+        for parameter, weight in zip(case.parameters, weights, strict=True):
+            weight.grad = None
+            if (by_rank := parameter.gradients[step]) is not None:
+                dtype = case.dtype_of(parameter)
+                weight.grad = to_tensor(by_rank[0], dtype, context, case.gradient_layout)
+        optimizer.step()
+        for index, weight in enumerate(weights):
+            held = {"weight": weight} | _moments(optimizer.state.get(weight, {}))
+            outputs |= {f"{name}/step{step}/p{index}": snapshot(x) for name, x in held.items()}
+    if counts:
+        for index, weight in enumerate(weights):
+            outputs[f"count/p{index}"] = optimizer.state.get(weight, {}).get("step", 0)
+    return outputs
+
+
+def _learning_rate(value: float, case: StepsCase) -> Any:
+    if not case.options.get("tensor_lr"):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if case.dtype == "float64" else torch.float32)
+
+
+def _moments(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        STATE_NAMES[key]: value.squeeze(_KEPT_AXES[key]) if key in _KEPT_AXES else value
+        for key, value in state.items()
+        if key in STATE_NAMES
+    }
+
+
+_RESUME = {"resume": (False, False, True)}
+_OPTIONS = {**_RESUME, "tensor_lr": (False, False, False, True)}
+
+VARIANTS = (
+    *(
+        Variant(
+            name=form,
+            operation="adam_steps",
+            run=partial(adam_steps, form),
+            # Adam's foreach form takes a tensor as its learning rate only in a CUDA graph.
+            options=_RESUME if form == "foreach" else _OPTIONS,
+        )
+        for form in ("single-tensor", "foreach", "fused")
+    ),
+    *(
+        Variant(
+            name=form,
+            operation="adafactor_steps",
+            run=partial(adafactor_steps, form),
+            options=_OPTIONS,
+        )
+        for form in ("single-tensor", "foreach")
+    ),
+    Variant(
+        name="single-tensor",
+        operation="muon_steps",
+        run=muon_steps,
+        options=_OPTIONS,
+        conventions={"momentum_form": "average"},
+    ),
+)

@@ -1,0 +1,169 @@
+"""Cases in which an optimizer takes several steps on given gradients."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gradoracle.cases.arrays import Array
+from gradoracle.cases.case import Case, counted
+from gradoracle.cases.formats import DType
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Parameter:
+    initial: Array
+    gradients: tuple[Array | None, ...]
+    """For each step [ranks, *shape], to be averaged over the ranks; None if it has none."""
+    group: int = 0
+    dtype: DType | None = None
+    """Where it differs from the case's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    lr: float
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamGroup(Group):
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdafactorGroup(Group):
+    decay_exponent: float = -0.8
+    epsilon: float | None = None
+    """ε₁. None stands for the machine epsilon of each parameter's dtype."""
+    least_scale: float = 1e-3
+    """ε₂."""
+    clip: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonGroup(Group):
+    momentum: float = 0.95
+    nesterov: bool = True
+    coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    iterations: int = 5
+    epsilon: float = 1e-7
+    lr_rule: Literal["original", "match_rms_adamw"] = "original"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StepsCase(Case):
+    parameters: tuple[Parameter, ...]
+    groups: tuple[Group, ...]
+    schedule: tuple[float, ...]
+    """For each step, the factor on every group's learning rate."""
+    gradient_layout: str = "contiguous"
+    weight_layout: str = "contiguous"
+
+    @property
+    def ranks(self) -> int:
+        return next(len(g) for p in self.parameters for g in p.gradients if g is not None)
+
+    def dtype_of(self, parameter: Parameter) -> DType:
+        return parameter.dtype or self.dtype
+
+    def describe(self) -> str:
+        shapes = " ".join(str(list(parameter.initial.shape)) for parameter in self.parameters)
+        return (
+            f"{counted(len(self.schedule), 'step')} on "
+            f"{counted(len(self.parameters), 'parameter')} of shape {shapes}"
+        )
+
+    def factors(self) -> dict[str, float]:
+        return {"the world size": self.ranks, "the world size squared": self.ranks**2}
+
+    def trait_table(self) -> dict[str, bool]:
+        parameters = self.parameters
+        gradients = [g for parameter in parameters for g in parameter.gradients if g is not None]
+        sizes = np.abs(np.concatenate([gradient.ravel() for gradient in gradients]))
+        matrices = any(sum(size > 1 for size in p.initial.shape) > 1 for p in parameters)
+        transposed = [
+            layout == "transposed" for layout in (self.gradient_layout, self.weight_layout)
+        ]
+        return {
+            "five-steps": len(self.schedule) >= 5,
+            "several-parameters": len(parameters) > 1,
+            "several-groups": len(self.groups) > 1,
+            "mixed-dtypes": len(set(map(self.dtype_of, parameters))) > 1,
+            "missing-gradient": len(gradients) < len(parameters) * len(self.schedule),
+            "changing-lr": len(set(self.schedule)) > 1,
+            "weight-decay": any(group.weight_decay for group in self.groups),
+            "nonzero-weights": any(parameter.initial.any() for parameter in parameters),
+            "zero-gradient-element": bool((sizes == 0).any()),
+            "tiny-gradient": bool(sizes.max() < 1e-6),
+            "large-gradient": bool(sizes.max() > 1e3),
+            "long-parameter": any(parameter.initial.size > 64 for parameter in parameters),
+            "strided-gradient": self.gradient_layout == "strided",
+            "transposed-weight": matrices and transposed[1],
+            "memory-orders-differ": matrices and transposed[0] != transposed[1],
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AdamCase(StepsCase):
+    groups: tuple[AdamGroup, ...]
+    decoupled: bool = False
+    """AdamW: the decay shrinks the weight, and is not added to the gradient."""
+    amsgrad: bool = False
+    maximize: bool = False
+
+    def describe(self) -> str:
+        name = ("AdamW" if self.decoupled else "Adam") + (" with AMSGrad" if self.amsgrad else "")
+        return f"{name}, {super().describe()}"
+
+    def trait_table(self) -> dict[str, bool]:
+        return super().trait_table() | {
+            "decoupled": self.decoupled,
+            "amsgrad": self.amsgrad,
+            "maximize": self.maximize,
+            "large-epsilon": any(group.epsilon > 0.01 for group in self.groups),
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AdafactorCase(StepsCase):
+    groups: tuple[AdafactorGroup, ...]
+    maximize: bool = False
+
+    def describe(self) -> str:
+        return f"Adafactor, {super().describe()}"
+
+    def trait_table(self) -> dict[str, bool]:
+        held = {
+            (parameter.group, self.dtype_of(parameter))
+            for parameter in self.parameters
+            if self.groups[parameter.group].epsilon is None
+        }
+        return super().trait_table() | {
+            "maximize": self.maximize,
+            "matrix": any(parameter.initial.ndim == 2 for parameter in self.parameters),
+            "stack-of-matrices": any(parameter.initial.ndim > 2 for parameter in self.parameters),
+            "given-epsilon": any(group.epsilon is not None for group in self.groups),
+            "default-epsilons-differ": len(held) > len({group for group, _ in held}),
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MuonCase(StepsCase):
+    groups: tuple[MuonGroup, ...]
+
+    def describe(self) -> str:
+        return f"Muon, {super().describe()}"
+
+    def trait_table(self) -> dict[str, bool]:
+        shapes = [parameter.initial.shape for parameter in self.parameters]
+        plain = [p for p in self.parameters if not self.groups[p.group].nesterov]
+        return super().trait_table() | {
+            "tall-weight": any(rows > columns for rows, columns in shapes),
+            "wide-weight": any(rows < columns for rows, columns in shapes),
+            "plain-momentum": bool(plain),
+            "plain-momentum-in-bfloat16": any(self.dtype_of(p) == "bfloat16" for p in plain),
+            "five-iterations": any(group.iterations >= 5 for group in self.groups),
+            "match-rms": any(group.lr_rule != "original" for group in self.groups),
+        }
