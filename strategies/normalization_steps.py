@@ -102,7 +102,7 @@ def muon_cases(draw: st.DrawFn, space: Space) -> MuonCase:
         MuonGroup(
             **plan.draw_rates(draw),
             momentum=plan.number(pick(draw, (0.5, 0.95, 0.25, 0.0))),
-            nesterov=not sometimes(draw, 6),
+            nesterov=not sometimes(draw, 9),
             coefficients=pick(
                 draw, ((1.5, -0.5, 0.0), (1.875, -1.25, 0.375), (3.4445, -4.775, 2.0315))
             ),

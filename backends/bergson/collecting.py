@@ -33,7 +33,6 @@ with suppress(ImportError):
 OPTIONS = {
     **processors.SCALES,
     "collector": ("gradient", "gradient", "streaming", "trace"),
-    "second_dtype": (False,) * 23 + (True,),
 }
 
 

@@ -30,7 +30,7 @@ VARIANTS = (
         operation="sketch_gradients",
         run=collecting.sketch,
         limits=LIMITS if collecting.EXPERT_LINEAR else LIMITS | _STORAGE,
-        options=collecting.OPTIONS,
+        options={**collecting.OPTIONS, "second_dtype": (False,) * 39 + (True,)},
     ),
     Variant(
         name="collector",

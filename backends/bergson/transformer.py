@@ -1,11 +1,13 @@
-"""Run a tiny language model through bergson's own loop: padding, loss, hooks and buffer."""
+"""Run a tiny language model through bergson's own loop: padding, loss, hooks and index."""
 
+import math
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
-from bergson import CollectorComputer, IndexConfig, InMemoryCollector
+from bergson import CollectorComputer, GradientCollector, IndexConfig, InMemoryCollector
 from bergson.gradients import AdafactorNormalizer, AdamNormalizer
 from datasets import Dataset
 from torch import nn
@@ -28,7 +30,11 @@ _LAYERS = {
     ),
 }
 
-OPTIONS = {**processors.SCALES, "loss_reduction": ("sum", "mean")}
+OPTIONS = {
+    **processors.SCALES,
+    "loss_reduction": ("sum", "mean"),
+    "index": ("disk",) * 7 + ("memory",),
+}
 
 
 def sketch(case: TransformerCase, context: Context) -> Observation:
@@ -61,15 +67,17 @@ def sketch(case: TransformerCase, context: Context) -> Observation:
         normalizers=processors.through_checkpoint(model, moments) if moments else {},
         include_bias=case.include_bias,
     )
-    collector = _run(model, processor, heads, case)
-    outputs |= by_block("sketch", collector.gradients, collector.shapes(), blocks)
+    outputs |= by_block("sketch", *_run(model, processor, heads, case), blocks)
     witnesses |= processors.block_matrices(processor, case.projection, blocks, case.dtype, context)
     return Observation(outputs, witnesses)
 
 
-def _run(model: Any, processor: Any, heads: dict[str, Any], case: TransformerCase) -> Any:
+def _run(
+    model: Any, processor: Any, heads: dict[str, Any], case: TransformerCase
+) -> tuple[dict[str, Any], Any]:
     documents = list(map(list, case.documents))
     data = Dataset.from_dict({"input_ids": documents, "length": list(map(len, documents))})
+    on_disk = case.options.get("index", "disk") == "disk"
     with TemporaryDirectory() as folder:
         settings = IndexConfig(
             run_path=f"{folder}/index",
@@ -77,7 +85,7 @@ def _run(model: Any, processor: Any, heads: dict[str, Any], case: TransformerCas
             loss_reduction=case.options.get("loss_reduction", "sum"),
         )
         settings.partial_run_path.mkdir()
-        collector = InMemoryCollector(
+        collector = (GradientCollector if on_disk else InMemoryCollector)(
             model=model.base_model,
             data=data,
             cfg=settings,
@@ -89,7 +97,12 @@ def _run(model: Any, processor: Any, heads: dict[str, Any], case: TransformerCas
             model, data, collector=collector, batches=batches, cfg=settings
         )
         computer.run_with_collector_hooks()
-    return collector
+        shapes = collector.shapes()
+        if not on_disk:
+            return collector.gradients, shapes
+        rows = np.array(collector.builder.grad_buffer)
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    return dict(zip(shapes, np.split(rows, ends[:-1], axis=1), strict=True)), shapes
 
 
 def _watch(layer: Any, index: int, outputs: dict[str, Any], witnesses: dict[str, Any]) -> None:

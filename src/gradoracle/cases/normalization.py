@@ -94,8 +94,8 @@ SKETCH_NORMALIZED_TRANSFORMER = Operation(
 )
 
 _STEP_CHOICES = {
-    "gradient_layout": ("contiguous",) * 8 + ("transposed", "strided"),
-    "weight_layout": ("contiguous",) * 9 + ("transposed",),
+    "gradient_layout": ("contiguous",) * 16 + ("transposed", "strided"),
+    "weight_layout": ("contiguous",) * 15 + ("transposed",),
     "mixed_dtypes": (False, False, False, True),
     "missing_gradients": (False, True),
 }

@@ -161,7 +161,7 @@ SKETCH_GRADIENTS = Operation(
     case_type=SketchCase,
     choices={
         **SKETCH_CHOICES,
-        "layer": ("linear",) * 30 + ("conv1d",) * 3 + ("conv2d", "conv3d"),
+        "layer": ("linear",) * 55 + ("conv1d",) * 3 + ("conv2d", "conv3d"),
         "storage": ("plain", "plain", "transposed", *get_args(Storage)),
     },
     formats=COMBINE,
