@@ -50,6 +50,7 @@ PROPERTIES = (
         id="kfac/steps",
         operation=operations.KFAC_STEPS,
         cases=strategies.program_cases,
+        effort=1.25,
         against=expect_steps,
         requires=_STEPS,
         evidence=("grad",),

@@ -15,6 +15,7 @@ import numpy as np
 from gradoracle.cases import Array, Facts
 from gradoracle.cases.kfac_layers import KroneckerLayer
 from gradoracle.cases.layers import Convolution
+from gradoracle.oracle.expected import Unspecified
 from gradoracle.oracle.layers import as_rows
 from gradoracle.oracle.rounding import EXACT, Rounding
 
@@ -259,6 +260,12 @@ def stage(facts: Facts, name: str, own: Array, rounding: Rounding) -> Array:
     """What the next stage starts from: the witness, lifted, or else the oracle's own value."""
     seen = witnessed(facts, name, own, rounding)
     return own if seen is None else rounding.lift(seen)
+
+
+def unless_singular(solved: Array | Unspecified) -> Array | Unspecified:
+    """A wrong factor can leave nothing to solve with. It is reported in its own right."""
+    finite = isinstance(solved, np.ndarray) and np.isfinite(solved).all()
+    return solved if finite else Unspecified()
 
 
 def factor_stage(facts: Facts, name: str, own: Array, rounding: Rounding) -> Array:

@@ -1,8 +1,4 @@
-"""KFAC and EKFAC of a data set: factors, products and solves.
-
-δ is a vector that is propagated back from one loss term's logits. The Fisher type decides which:
-the term's gradient at the given or at sampled targets, or each column of a root of its Hessian.
-"""
+"""KFAC and EKFAC of a data set: factors, products and solves."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +10,7 @@ from gradoracle.cases.kfac_curvature import Branch, CurvatureCase
 from gradoracle.cases.layers import Convolution
 from gradoracle.oracle import kfac
 from gradoracle.oracle.expected import BadWitness, Expected, Outputs, Unspecified
+from gradoracle.oracle.kfac_losses import batch_weight, loss_signals
 from gradoracle.oracle.layers import as_rows
 from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, Rounding
 
@@ -41,7 +38,7 @@ def expect_curvature(case: CurvatureCase, rounding: Rounding, facts: Facts) -> O
         products = [_product(block, vectors[..., block.columns], rounding) for block in blocks[i]]
         results: dict[str, Expected] = {"product": np.concatenate(products, axis=-1)}
         if case.damping_rule:
-            results["solve"] = _solve(case, blocks[i], vectors, rounding)
+            results["solve"] = kfac.unless_singular(_solve(case, blocks[i], vectors, rounding))
         outputs |= {f"{name}/{call}/l{i}": results[name] for call in CALLS for name in results}
     return outputs | _summaries(case, [b for own in blocks.values() for b in own], rounding)
 
@@ -58,74 +55,6 @@ def estimates_of(case: CurvatureCase, rounding: Rounding, facts: Facts) -> dict[
         if case.corrected:
             estimates[f"eigenvalues/l{i}"] = _eigenvalues(case, i, upstreams, rounding, facts)
     return estimates
-
-
-def loss_signals(case: CurvatureCase, rounding: Rounding, facts: Facts) -> list[Array]:
-    """Each δ [N, T, classes] of the summed loss, over its batch's terms if the loss is a mean."""
-    logits = rounding.lift(case.logits)
-    predicted = _prediction(case, logits, rounding)
-    one_hots = np.eye(case.logits.shape[-1])
-    if case.fisher == "identity":
-        signals = []
-    elif case.fisher != "exact":
-        targets = [case.targets] if case.fisher == "empirical" else _sampled_targets(case, facts)
-        gain = 2 if case.loss == "squared-error" else 1
-        signals = [gain * (predicted - target) for target in targets]
-    elif case.loss == "squared-error":
-        signals = [np.sqrt(2) * column + 0 * logits for column in one_hots]
-    elif case.loss == "cross-entropy":
-        # diag(p) − p pᵀ = Σ_c p_c (e_c − p)(e_c − p)ᵀ
-        roots = rounding.rounded(np.sqrt(predicted))
-        signals = [
-            roots[..., c, None] * (column - rounding.rounded(predicted))
-            for c, column in enumerate(one_hots)
-        ]
-    else:
-        variance = rounding.rounded(predicted * (1 - predicted))
-        signals = [np.sqrt(np.abs(variance)) * column for column in one_hots]
-    # A mean loss hands back small gradients, which may underflow before they are scaled up again.
-    shares = np.repeat([_batch_share(case, n) for n in case.batch_sizes], case.batch_sizes)
-    scaled = (rounding.rounded(rounding.rounded(s)) * shares[:, None, None] for s in signals)
-    return [rounding.stored(rounding.stored(signal)) for signal in scaled]
-
-
-def _prediction(case: CurvatureCase, logits: Array, rounding: Rounding) -> Array:
-    if case.loss == "squared-error":
-        return logits
-    if case.loss == "binary-cross-entropy":
-        return rounding.stored(rounding.rounded(1 / (1 + np.exp(-logits)), "accumulate"))
-    shifted = rounding.rounded(logits - logits.max(-1, keepdims=True))
-    total = rounding.rounded(rounding.sum(np.exp(shifted), -1))
-    logarithm = rounding.rounded(shifted - rounding.rounded(np.log(total))[..., None])
-    return rounding.stored(np.exp(logarithm))
-
-
-def _sampled_targets(case: CurvatureCase, facts: Facts) -> list[Array]:
-    targets = facts.witnesses[0].get("targets") if facts.witnesses else None
-    shape = (case.samples, *case.logits.shape)
-    if targets is None or targets.shape != shape or not np.isfinite(targets).all():
-        raise BadWitness("targets", f"the sampled targets must be finite and of shape {shape}")
-    if case.loss != "squared-error" and not np.isin(targets, (0, 1)).all():
-        raise BadWitness("targets", "a sampled target is neither 0 nor 1")
-    if case.loss == "cross-entropy" and (targets.sum(-1) != 1).any():
-        raise BadWitness("targets", "a sampled target is not one class")
-    return list(targets)
-
-
-def _mean_terms(case: CurvatureCase, examples: int) -> int:
-    """What a mean loss over so many examples divides by."""
-    _, terms, classes = case.logits.shape
-    return examples * int(terms) * (1 if case.loss == "cross-entropy" else int(classes))
-
-
-def _batch_share(case: CurvatureCase, examples: int) -> float:
-    return 1 / _mean_terms(case, examples) if case.mean else 1.0
-
-
-def _batch_weight(case: CurvatureCase, batch: slice) -> float:
-    """What turns a batch's Σ g gᵀ into its part of the data set's."""
-    divisor = case.samples * (_mean_terms(case, len(case.logits)) if case.mean else 1)
-    return 1 / (divisor * _batch_share(case, batch.stop - batch.start) ** 2)
 
 
 def _propagate(branch: Branch, signal: Array, rounding: Rounding) -> Array:
@@ -172,7 +101,7 @@ def _gradient_factor(
     if case.sharing == "reduce":
         upstreams = [rounding.stored(rounding.sum(g, -2))[..., None, :] for g in upstreams]
     parts = [
-        kfac.second_moment(_rows(g, batch, rounding), 1, rounding) * _batch_weight(case, batch)
+        kfac.second_moment(_rows(g, batch, rounding), 1, rounding) * batch_weight(case, batch)
         for batch in case.batches
         for g in upstreams
     ]
@@ -206,7 +135,7 @@ def _eigenvalues(
             inputs, signals = _ungrouped(branch, upstreams, groups, rounding)
             inputs = kfac.with_ones(inputs) if _is_joint(case, branch) else inputs
         parts = [
-            _batch_weight(case, batch)
+            batch_weight(case, batch)
             * kfac.corrected_eigenvalues(
                 inputs[..., batch, :, :], g[..., batch, :, :], basis_a, basis_g, rounding
             )

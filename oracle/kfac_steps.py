@@ -59,7 +59,7 @@ def expect_steps(case: StepsCase, rounding: Rounding, facts: Facts) -> Outputs:
         scale = rounding.rounded(scale, "accumulate")
         for i in plain:
             result = rounding.stored(rounding.times(solved[i], scale)) if i in solved else plain[i]
-            outputs[f"grad/step{number}/l{i}"] = result
+            outputs[f"grad/step{number}/l{i}"] = kfac.unless_singular(result)
     return outputs
 
 

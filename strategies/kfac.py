@@ -171,16 +171,22 @@ def _draw_hyperparameters(draw: st.DrawFn, steps: int, narrow: bool) -> Hyperpar
                 return Schedule((first, *later), "scheduler")
         return Schedule((first,))
 
+    def interval(values: Sequence[float]) -> Schedule:
+        drawn = schedule(values, (1.0, 2.0, 1.75, 0.5))
+        if min(drawn.at(number, whole=True) for number in range(steps + 1)) >= 1:
+            return drawn
+        return replace(drawn, values=tuple(max(value, 1.0) for value in drawn.values))
+
     if narrow:
         damping = schedule((1.0, 0.1, 0.3), (2.0, 1.0, 1.5))
     else:
         damping = schedule((1.0, 0.1, 0.3, 0.01, 0.001, 4.0), (2.0, 0.5, 0.3))
     clip = schedule((1.0, 0.001, 0.05, 30.0, 1000.0), (0.5, 3.0)) if sometimes(draw) else None
     return Hyperparameters(
-        factor_interval=schedule((1, 1, 1, 2, 2, 3), (1.0, 1.0, 2.0, 1.5)),
-        inverse_interval=schedule((1, 1, 2, 2, 3, 4), (1.0, 1.0, 2.0, 1.5)),
+        factor_interval=interval((1, 1, 1, 2, 2, 3)),
+        inverse_interval=interval((1, 1, 2, 2, 3, 4)),
         damping=damping,
-        decay=schedule((0.5, 0.25, 0.25, 0.75, 0.95, 0.1, 0.01), (0.5, 0.9)),
+        decay=schedule((0.5, 0.25, 0.25, 0.75, 0.95, 0.1, 0.01, 0.5, 1.0), (0.5, 0.9)),
         kl_clip=clip or Schedule((NO_CLIP,)),
         lr=schedule((1.0, 0.5, 0.1, 0.3), (0.5, 0.8)) if clip else Schedule((1.0,)),
     )

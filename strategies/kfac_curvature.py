@@ -26,7 +26,7 @@ _LARGEST_FLOAT16_TRACE = 8.0
 @st.composite
 def curvature_cases(draw: st.DrawFn, space: Space, *, corrected: bool = False) -> CurvatureCase:
     fill = draw_filler(draw, space.format, PATTERNS)
-    batch_sizes = pick(draw, ((1,), (2,), (4,), (1, 1), (2, 2), (2, 1), (1, 3), (3, 1, 2)))
+    batch_sizes = pick(draw, ((1,), (2,), (3,), (4,), (1, 1), (2, 2), (2, 1), (1, 3), (3, 1, 2)))
     loss, fisher, sharing = (space.choose(draw, name) for name in ("loss", "fisher", "sharing"))
     # EKFAC is defined for one term per example. So is the exact Fisher once positions are summed,
     # since it would then depend on which root of the Hessian is taken.
@@ -46,7 +46,7 @@ def curvature_cases(draw: st.DrawFn, space: Space, *, corrected: bool = False) -
         loss=loss,
         mean=sometimes(draw),
         fisher=fisher,
-        samples=between(draw, 1, 3) if fisher == "sampled" else 1,
+        samples=_draw_samples(draw, batch_sizes) if fisher == "sampled" else 1,
         sharing=sharing,
         joint_bias=sometimes(draw),
         corrected=corrected,
@@ -56,6 +56,11 @@ def curvature_cases(draw: st.DrawFn, space: Space, *, corrected: bool = False) -
     if space.dtype == "float16":
         case = _within_float16(case, space)
     return _with_damping(draw, space, case)
+
+
+def _draw_samples(draw: st.DrawFn, batch_sizes: tuple[int, ...]) -> int:
+    """Only many draws show a wrong distribution, and each costs a pass over every batch."""
+    return 48 if batch_sizes == (4,) else between(draw, 1, 3)
 
 
 def _draw_branch(

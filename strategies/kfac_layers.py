@@ -19,6 +19,10 @@ def draw_any_layer(draw: st.DrawFn, space: Space, examples: int, fill: Filler) -
     """Every option of Linear and Conv2d. The unusual ones mostly come one at a time."""
     if space.choose(draw, "layer") == "linear":
         linear = draw_linear(draw, examples, fill)
+        if sometimes(draw, 8):
+            # Many more weights than positions, where a library may contract in another order.
+            inputs, upstream = (fill((examples, 2, between(draw, 9, 12))) for _ in range(2))
+            linear = replace(linear, inputs=inputs, upstream=upstream)
         return linear if sometimes(draw, 3) else replace(linear, layout="contiguous")
     layer = draw_convolution(draw, 2, examples, fill, grouped=space.choose(draw, "grouped"))
     window = layer.window

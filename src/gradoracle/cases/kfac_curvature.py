@@ -97,6 +97,7 @@ class CurvatureCase(Case):
             "exact-fisher": self.fisher == "exact",
             "sampled-fisher": self.fisher == "sampled",
             "several-samples": self.samples > 1,
+            "many-samples": self.samples > 16,
             "reduce": self.sharing == "reduce",
             "joint-bias": self.joint_bias and any(b.has_weight and b.has_bias for b in covered),
             "bias-without-weight": any(not branch.has_weight for branch in covered),

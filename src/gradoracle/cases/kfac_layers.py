@@ -26,6 +26,7 @@ def kronecker_traits(layers: tuple[KroneckerLayer, ...]) -> dict[str, bool]:
     return traits | {
         "transposed-sequence": any(layer.layout == "transposed" for layer in sequences),
         "sequence-with-bias": any(layer.bias for layer in sequences),
+        "wide-layer": any(min(weight_shape(layer)) > 8 for layer in sequences),
         "square-weight": any(1 < rows == columns for rows, columns in map(weight_shape, layers)),
     }
 

@@ -111,6 +111,9 @@ class StepsCase(Case):
         for name, schedule in self.hyperparameters.by_name.items():
             if len(schedule.values) <= (0 if schedule.kind == "constant" else len(self.steps)):
                 raise ValueError(f"{name} needs a value for each step, and one for the end")
+            is_interval = name.endswith("interval")
+            if is_interval and any(schedule.at(t, whole=True) < 1 for t in range(len(self.steps))):
+                raise ValueError(f"{name} must be at least 1 at every step")
 
     @property
     def treated(self) -> dict[int, KroneckerLayer]:
@@ -146,11 +149,18 @@ class StepsCase(Case):
             "update-in-hook": self.update_in_hook,
             "stale-factors": not all(map(hyper.factor_interval.is_due, numbers)),
             "stale-inverses": bool(stale),
+            "interval-cut-to-whole": any(
+                one.is_due(t) and t % round(one.at(t))
+                for one in (hyper.factor_interval, hyper.inverse_interval)
+                for t in numbers
+                if one.at(t) >= 1
+            ),
             "damping-moves-while-stale": any(
                 hyper.damping.at(t) != hyper.damping.at(t - 1) for t in stale
             ),
             "callable": "callable" in kinds,
             "scheduler": "scheduler" in kinds,
+            "scheduled-clip": "scheduler" in (hyper.kl_clip.kind, hyper.lr.kind),
             "kl-clip": hyper.kl_clip.values[0] < NO_CLIP,
             "loss-scale": any(step.loss_scale != 1 for step in self.steps),
             "checkpointing": any(step.checkpointed for step in self.steps),
