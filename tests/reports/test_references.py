@@ -1,0 +1,57 @@
+"""The pages and files that repeat a list from the code keep up with it."""
+
+import re
+import runpy
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from gradoracle.backends.library import library, library_names
+from gradoracle.cli import app
+from gradoracle.conformance.selection import Selection
+from gradoracle.names import DTYPES, FAMILIES
+from gradoracle.plugin import OPTIONS
+from gradoracle.reports import model
+
+ROOT = Path(__file__).parents[2]
+
+
+def quoted_in(page):
+    return set(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text(encoding="utf-8")))
+
+
+def test_every_command_and_flag_is_documented():
+    commands = get_command(app).commands
+    flags = {flag for each in commands.values() for p in each.params for flag in p.opts}
+    names = {*commands, *(flag for flag in flags if flag.startswith("-"))}
+    names |= {f"--gradoracle-{flag}" for flag, _ in OPTIONS.values()}
+    assert names - quoted_in("command-line.md") == set()
+
+
+def test_pytest_has_an_option_for_every_field_of_a_selection():
+    assert set(OPTIONS) == {field.name for field in fields(Selection)}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [model.Report, model.Run, model.Result, model.Finding, model.ErrorMap, model.KnownDeviation],
+)
+def test_every_field_of_a_report_is_documented(part):
+    names = {field.alias or name for name, field in part.model_fields.items()}
+    assert names - quoted_in("reports.md") == set()
+
+
+def test_the_nox_matrix_has_every_dtype_and_published_backend():
+    noxfile = runpy.run_path(str(ROOT / "noxfile.py"))
+    published = {
+        name: library(name).distribution for name in set(library_names()) - {"kfac-pytorch"}
+    }
+    assert noxfile["DTYPES"] == DTYPES
+    assert {name: recipe.distribution for name, recipe in noxfile["RECIPES"].items()} == published
+
+
+def test_the_release_workflow_has_a_job_for_every_family():
+    workflow = (ROOT / ".github" / "workflows" / "release.yml").read_text(encoding="utf-8")
+    assert f"family: [{', '.join(FAMILIES)}]" in workflow
