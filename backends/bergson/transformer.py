@@ -1,13 +1,22 @@
 """Run a tiny language model through bergson's own loop: padding, loss, hooks and index."""
 
 import math
+import re
 from collections.abc import Callable
+from functools import cache
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from bergson import CollectorComputer, GradientCollector, IndexConfig, InMemoryCollector
+from bergson import (
+    Builder,
+    CollectorComputer,
+    GradientCollector,
+    IndexConfig,
+    InMemoryCollector,
+    PreprocessConfig,
+)
 from bergson.gradients import AdafactorNormalizer, AdamNormalizer
 from datasets import Dataset
 from torch import nn
@@ -19,6 +28,7 @@ from gradoracle.backends.bergson.collecting import Blocks, attention_config, by_
 from gradoracle.backends.tensors import snapshot, torch_dtype
 from gradoracle.cases import Observation
 from gradoracle.cases.projection_sketches import LAYERS_PER_BLOCK, TransformerCase
+from gradoracle.errors import Unsupported
 
 _LAYERS = {
     "gpt2": ("h.{}.attn.c_attn", "h.{}.attn.c_proj", "h.{}.mlp.c_fc", "h.{}.mlp.c_proj"),
@@ -38,6 +48,8 @@ OPTIONS = {
 
 
 def sketch(case: TransformerCase, context: Context) -> Observation:
+    if context.device == "cpu":
+        _require_cpu_index()
     torch.manual_seed(case.seed)
     model = _build_model(case).to(context.device, torch_dtype(case.dtype)).eval()
     names = [
@@ -70,6 +82,18 @@ def sketch(case: TransformerCase, context: Context) -> Observation:
     outputs |= by_block("sketch", *_run(model, processor, heads, case), blocks)
     witnesses |= processors.block_matrices(processor, case.projection, blocks, case.dtype, context)
     return Observation(outputs, witnesses)
+
+
+@cache
+def _require_cpu_index() -> None:
+    try:
+        Builder(
+            Dataset.from_dict({"input_ids": [[0]]}), {"l0": 1}, torch.float32, PreprocessConfig()
+        )
+    except (AssertionError, RuntimeError) as error:
+        if not re.search("CUDA|NVIDIA", str(error)):
+            raise
+        raise Unsupported("this release of bergson builds an index only on CUDA") from error
 
 
 def _run(

@@ -1,6 +1,7 @@
 """Adam under ZeRO 1–3: a client's `torch.optim` one, and those that DeepSpeed builds itself."""
 
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -107,7 +108,15 @@ def _config(source: str, case: AdamCase, context: Context) -> dict[str, Any]:
     return config
 
 
+@cache
+def _remember_cpu_info() -> None:
+    """Every new DeepSpeedCPUAdam asks for the CPU's vendor, which takes over a second."""
+    cpuinfo: Any = import_module("cpuinfo")
+    cpuinfo.get_cpu_info = cache(cpuinfo.get_cpu_info)
+
+
 def _compile(source: str, context: Context) -> None:
+    _remember_cpu_info()
     try:
         getattr(op_builder, _BUILDERS[source])().load()
     except Exception as error:
