@@ -1,12 +1,13 @@
 """Live progress and the final summary, in a terminal or a CI log."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from gradoracle.errors import ExitStatus
@@ -89,16 +90,19 @@ def print_summary(console: Console, report: Report, folder: Path) -> None:
 
 
 def _matrix(report: Report) -> Table:
-    families = overview.families(report)
-    table = Table("backend", *map(printable, families), box=box.SIMPLE_HEAD, pad_edge=False)
+    # Families go down and not across, since a CI log is 80 columns wide.
+    columns = (Column(name, overflow="fold") for name in ("backend", "family", "cells"))
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for backend in sorted({result.backend for result in report.results}):
-        own = [result for result in report.results if result.backend == backend]
-        entries = []
-        for family in families:
-            counts = tally([r for r in own if r.family == family], report.strict_range)
-            parts = [Text(f"{count} {status}", _STYLES[status]) for status, count in counts]
-            entries.append(Text("\n" if len(families) > 2 else ", ").join(parts) or Text("-"))
-        table.add_row(Text(printable(f"{backend} {report.versions.get(backend, '')}")), *entries)
+        label = f"{backend} {report.versions.get(backend, '')}"
+        for family in overview.families(report):
+            own = (r for r in report.results if (r.backend, r.family) == (backend, family))
+            if counts := tally(own, report.strict_range):
+                parts = (Text(f"{count} {status}", _STYLES[status]) for status, count in counts)
+                table.add_row(
+                    Text(printable(label)), Text(printable(family)), Text(", ").join(parts)
+                )
+                label = ""
     return table
 
 
@@ -109,15 +113,18 @@ def _asides(report: Report) -> Iterator[Text]:
     ]
     for name in overview.stale_entries(report):
         known.append(_labelled("STALE", f"{name}: {STALE_ADVICE}", "yellow"))
-    unchecked = [
-        _labelled(
-            group.status.upper().replace("-", " "),
-            f"{group.backend} {group.extent}: {group.reason}",
-            _STYLES[group.status],
-        )
-        for group in overview.unchecked(report)
-        if group.status != "unsupported" or not any(r.checked for r in report.results)
-    ]
+    by_reason: dict[tuple[str, str], list[overview.Unchecked]] = defaultdict(list)
+    for group in overview.unchecked(report):
+        if group.status != "unsupported" or not any(r.checked for r in report.results):
+            by_reason[group.status, group.reason].append(group)
+    unchecked = []
+    for (status, reason), groups in by_reason.items():
+        first = groups[0]
+        subject = ", ".join(dict.fromkeys(group.backend for group in groups))
+        if len(groups) == 1 and first.results[0].variant:
+            subject = first.extent
+        label = status.upper().replace("-", " ")
+        unchecked.append(_labelled(label, f"{subject}: {reason}", _STYLES[status]))
     yield from (Text("\n").join(lines) for lines in (known, unchecked) if lines)
 
 

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_BYTES_READ = 4 * 2**20
-"""A larger file, which is a compiled library, counts by its size and its first bytes."""
+_SOURCES = (".py", ".cpp", ".cu")
+_COMPILED = (".so", ".dylib")
+_COMPILED_BYTES = 2**16
+"""A compiled library counts by its size and its start, which holds its build id."""
+_NEVER_RUN = {"__pycache__", "include", "tests"}
 
 
 def code_digest() -> str:
@@ -24,10 +27,12 @@ def code_digest() -> str:
         for root in map(str, spec.submodule_search_locations or filter(None, [spec.origin])):
             for path in _code_files(root):
                 try:
-                    with Path(path).open("rb") as file:
+                    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  Path is slow.
                         size = os.fstat(file.fileno()).st_size
                         digest.update(os.fsencode(f"{name}{path.removeprefix(root)} {size}\n"))
-                        digest.update(file.read(_BYTES_READ))
+                        digest.update(
+                            file.read(_COMPILED_BYTES if path.endswith(_COMPILED) else size)
+                        )
                 except OSError:
                     continue
     return digest.hexdigest()[:20]
@@ -37,7 +42,7 @@ def _code_files(root: str) -> Iterator[str]:
     if Path(root).is_file():
         yield root
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__", "include"})
+        subfolders[:] = sorted(set(subfolders) - _NEVER_RUN)
         for name in sorted(names):
-            if name.endswith((".py", ".so", ".dylib", ".cpp", ".cu")):
+            if name.endswith(_SOURCES + _COMPILED):
                 yield f"{folder}/{name}"
