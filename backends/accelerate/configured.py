@@ -1,0 +1,33 @@
+"""`Accelerator.accumulate()` on an engine with a user's settings, for `check-config`."""
+
+from typing import Any
+
+from accelerate.utils import DeepSpeedPlugin
+
+from gradoracle.backends import Context
+from gradoracle.backends.accelerate.accelerator import forget_state, new_accelerator
+from gradoracle.backends.deepspeed.configured import Train, configured_backend
+from gradoracle.backends.probe import Inputs, Probe
+
+
+def _start(
+    probe: Probe, optimizer: Any, config: dict[str, Any], context: Context
+) -> tuple[Any, Train]:
+    forget_state()
+    accelerator = new_accelerator(
+        context,
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
+        gradient_accumulation_steps=config["gradient_accumulation_steps"],
+    )
+    engine, optimizer = accelerator.prepare(probe, optimizer)
+
+    def train(inputs: Inputs, last: bool) -> None:
+        with accelerator.accumulate(engine):
+            accelerator.backward(engine(inputs))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return engine, train
+
+
+BACKEND = configured_backend("accelerate", _start)

@@ -1,0 +1,1 @@
+"""`gradoracle check-config`: does a user's own configuration give the right gradient?"""

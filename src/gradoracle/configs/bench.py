@@ -1,0 +1,112 @@
+"""Run a config's cells on real ranks."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+from gradoracle.backends.deepspeed.settings import CONFIG_VARIANT
+from gradoracle.cases import Case
+from gradoracle.configs.cases import cases_for, refit
+from gradoracle.configs.model import Config, Setup
+from gradoracle.conformance.generation import Generator
+from gradoracle.conformance.plan import load_backend, subjects
+from gradoracle.conformance.results import searched_result
+from gradoracle.conformance.search import Budget, Search
+from gradoracle.conformance.selection import Selection
+from gradoracle.conformance.trial import Examiner, Subject
+from gradoracle.errors import CouldNotCheck
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.model import Result
+from gradoracle.verdict.deviations import Entry
+
+CASES_PER_CELL = 16
+_SHRINK_SECONDS = 5.0
+
+
+class Bench:
+    def __init__(self, selection: Selection, ranks: RankPool, versions: Mapping[str, str]) -> None:
+        self._selection = selection
+        self._ranks = ranks
+        self._versions = versions
+        self._cases = selection.examples or CASES_PER_CELL
+        self.deviations = selection.deviations()
+        self.failures: list[tuple[str, int, Case]] = []
+        """The property, world size and case of each finding so far."""
+
+    def cells(self, config: Config) -> Iterator[tuple[Setup, Subject]]:
+        for size in config.world_sizes:
+            for setup in config.setups():
+                yield setup, self._subject(setup, size)
+
+    def check(self, subject: Subject, out: Path) -> Result:
+        started = time.perf_counter()
+        seconds = _SHRINK_SECONDS / (1 + len(self.failures)) ** 2
+        budget = Budget(self._cases, self._selection.examples is None, seconds)
+        search = Search(subject, Examiner(subject, self._ranks, self._entries(subject)), budget)
+        try:
+            search.explore(self._selection.seed)
+        except CouldNotCheck as error:
+            search.tally.errors.append(str(error))
+        cell, tally = subject.cell, search.tally
+        self.failures += [(cell.property_id, cell.world_size, g.case) for g in tally.groups]
+        result = searched_result(subject, tally, time.perf_counter() - started, out)
+        if not result.findings:
+            return result
+        # Here a known deviation only names a failure. It is still this config's gradient.
+        findings = tuple(f.model_copy(update={"known": False}) for f in result.findings)
+        return result.model_copy(update={"status": "fail", "findings": findings})
+
+    def passes(self, config: Config) -> bool:
+        """Whether the cases that failed so far pass under a config, and new ones as well."""
+        cells = list(self.cells(config))
+        earlier = ((subject, self._refitted(setup, subject)) for setup, subject in cells)
+        drawn = ((subject, self._drawn(subject)) for _, subject in cells)
+        evidence = False
+        for subject, cases in chain(earlier, drawn):
+            for trial in map(Examiner(subject, self._ranks), cases):
+                if trial.unexcused or trial.refusal is not None:
+                    return False
+                evidence |= not trial.verdict.weak
+        return evidence
+
+    def _refitted(self, setup: Setup, subject: Subject) -> Sequence[Case]:
+        own = (setup.property_id, subject.cell.world_size)
+        cases = (refit(case, setup) for name, size, case in self.failures if (name, size) == own)
+        return [case for case in cases if case]
+
+    def _drawn(self, subject: Subject) -> Iterator[Case]:
+        cell, checks = subject.cell, subject.checks
+        strategy = checks.cases(checks.space(subject.variant, cell.dtype, cell.world_size))
+        generator = Generator(strategy, f"{self._selection.seed}/{cell.id}", self._cases)
+        return (drawn.case for drawn in islice(generator, self._cases))
+
+    def _subject(self, setup: Setup, size: int) -> Subject:
+        backend = load_backend(setup.spec, self._ranks)
+        wanted = (setup.property_id, setup.variant, setup.dtype, setup.zero_stage)
+        subject = next(
+            found
+            for found in subjects(setup.spec, backend, size, self._selection.device)
+            for cell in [found.cell]
+            if (cell.property_id, cell.variant, cell.dtype, cell.zero_stage) == wanted
+        )
+        # Shrinking resets each option to the variant's first value, which must be the config's.
+        variants = list(backend.variants)
+        variants[subject.variant_index] = replace(subject.variant, options=setup.options)
+        return replace(
+            subject,
+            checks=replace(subject.checks, cases=partial(cases_for, setup)),
+            backend=replace(backend, variants=tuple(variants)),
+        )
+
+    def _entries(self, subject: Subject) -> list[Entry]:
+        cells = [subject.cell]
+        if subject.cell.variant == CONFIG_VARIANT:
+            cells.append(replace(subject.cell, backend="deepspeed", variant="engine"))
+        return [
+            deviation.entry
+            for deviation in self.deviations
+            if any(deviation.entry.covers(c, self._versions[c.backend]) for c in cells)
+        ]

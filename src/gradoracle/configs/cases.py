@@ -1,0 +1,79 @@
+"""Cases with a config's settings fixed, and nothing that would take unusual code.
+
+Every parameter is used, every window is full, and no gradient is read or edited. So a failure
+is the config's alone.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from hypothesis import strategies as st
+
+from gradoracle.cases import Case
+from gradoracle.cases.accumulation import AccumulationCase
+from gradoracle.cases.clipping import ClippedStepsCase, window_norm
+from gradoracle.cases.training import StepsCase
+from gradoracle.configs.model import LOADER, STEP, Setup
+from gradoracle.strategies.accumulation import loader_cases
+from gradoracle.strategies.space import Space, pick, sometimes
+from gradoracle.strategies.training import draw_steps
+
+
+def cases_for(setup: Setup, space: Space) -> st.SearchStrategy[Case]:
+    space = replace(space, choices={**space.choices, "unused": ("never",)}, options=setup.options)
+    if setup.property_id == LOADER:
+        return loader_cases(space).map(lambda c: replace(c, inner_loop=None, abandon_after=None))
+    return _steps(setup, space) if setup.property_id == STEP else _windows(setup, space)
+
+
+def refit(case: Case, setup: Setup) -> Case | None:
+    """The same gradients under other settings, or None if they do not carry over."""
+    if not isinstance(case, StepsCase) or case.dtype != setup.dtype:
+        return None
+    if case.microbatches not in setup.microbatches or case.loss_scale != setup.loss_scale:
+        return None
+    options = {
+        name: case.options[name] if name in case.options and case.options[name] in values else first
+        for name, values in setup.options.items()
+        for first in values[:1]
+    }
+    if isinstance(case, ClippedStepsCase):
+        return replace(case, options=options, clip="none" if setup.limit == 0 else "norm")
+    return replace(case, options=options, **_formats(setup))
+
+
+@st.composite
+def _steps(draw: st.DrawFn, setup: Setup, space: Space) -> ClippedStepsCase:
+    if setup.dtype == "float16":
+        # The scaled gradient must fit, and the weights must not vanish.
+        size = max(min(2.0 ** pick(draw, (0, 4, -3)) / setup.loss_scale, 16), 2.0**-11)
+    else:
+        # The limit is fixed, so the gradients move to both sides of it.
+        exponent = min(max(round(math.log2(setup.limit or 1)), -20), 20)
+        size = 2.0 ** (exponent + pick(draw, (0, -1, -2, -3, -4, -5, -12, 8)))
+    steps = draw_steps(draw, space, size, setup.loss_scale, pick(draw, setup.microbatches))
+    limit = setup.limit
+    if limit is None:
+        norm = window_norm(pick(draw, steps.windows), 2)
+        limit = max(norm * pick(draw, (2, 0.5, 0.98, 1.02, 2.0**-4, 2.0**8)), 2.0**-10)
+    if setup.overflows and sometimes(draw, 4):
+        gradient = pick(draw, pick(draw, pick(draw, pick(draw, steps.windows))))
+        assert gradient is not None
+        gradient.flat[pick(draw, (0, -1))] = pick(draw, (math.inf, -math.inf, math.nan))
+    return ClippedStepsCase(**vars(steps), clip="norm" if limit else "none", limit=limit or 1.0)
+
+
+@st.composite
+def _windows(draw: st.DrawFn, setup: Setup, space: Space) -> AccumulationCase:
+    size = min(1.0, 8 / setup.loss_scale)
+    steps = draw_steps(draw, space, size, setup.loss_scale, pick(draw, setup.microbatches))
+    return AccumulationCase(**vars(steps), **_formats(setup))
+
+
+def _formats(setup: Setup) -> dict[str, Any]:
+    return {
+        "accumulation_dtype": setup.accumulation_dtype,
+        "communication_dtype": setup.communication_dtype,
+        "sum_over_ranks": setup.sum_over_ranks,
+    }

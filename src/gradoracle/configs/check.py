@@ -1,0 +1,140 @@
+"""Read a config, run it, and say what came of it."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from gradoracle.backends.library import library
+from gradoracle.configs import summary
+from gradoracle.configs.bench import Bench
+from gradoracle.configs.engine_config import EngineConfig
+from gradoracle.configs.model import Config
+from gradoracle.configs.reach import reachable
+from gradoracle.configs.reading import read_config
+from gradoracle.configs.repair import find_repair
+from gradoracle.conformance.plan import load_backend
+from gradoracle.conformance.selection import Selection
+from gradoracle.errors import CouldNotCheck, ExitStatus
+from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT
+from gradoracle.ranks.pool import RankPool
+from gradoracle.reports.folder import write_folder
+from gradoracle.reports.model import KnownDeviation, Report, Result, Run
+from gradoracle.reports.wording import printable
+from gradoracle.verdict.deviations import Deviation
+
+
+def check_config(
+    path: Path,
+    out: Path = Path(DEFAULT_OUT),
+    *,
+    examples: int | None = None,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> ExitStatus:
+    """Print the verdict on a DeepSpeed or Accelerate config, and write a report to `out`."""
+    selection = Selection(out=out, examples=examples, seed=seed, timeout=timeout)
+    config = read_config(path)
+    versions = _installed(config)
+    run = _new_run(selection, versions)
+    # However early this run is killed, an earlier one's verdict must not stand for it.
+    write_folder(Report(complete=False, runs=(run,), results=()), out)
+    with _ranks(selection) as ranks:
+        if isinstance(config, EngineConfig):
+            facts = load_backend(config.setups()[0].spec, ranks).variants[0]
+            config = config.with_default_clipping(facts.options["default_clipping"][0])
+        installed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        _print([f"{path}: {config.describe()}; on {selection.device}, with {installed}"])
+        notes = list(summary.remark_lines(config))
+        _print(notes)
+        bench = Bench(selection, ranks, versions)
+        results = [bench.check(subject, out) for _, subject in bench.cells(config)]
+        report = _report(run, results, bench.deviations, notes)
+        write_folder(report, out)
+        unmet = [known for known in bench.deviations if known.entry.id not in report.deviations]
+        faults = list(reachable(config, unmet, versions, selection.device))
+        _print(summary.warning_lines(faults))
+        notes += (f"WARNING {f.entry.id}: {f.entry.summary} {f.entry.workaround}" for f in faults)
+        for block in summary.failure_blocks(report, out):
+            _print([block])
+        if report.exit_status == ExitStatus.FAILED:
+            notes.append(summary.repair_line(config, find_repair(config, bench.passes)))
+            _print(notes[-1:])
+    write_folder(_report(run, results, bench.deviations, notes), out)
+    print(summary.verdict_line(config, report, len(faults)))
+    print(printable(f"report: {out / 'report.html'}"))
+    return report.exit_status
+
+
+def _installed(config: Config) -> dict[str, str]:
+    versions = {}
+    for name in config.libraries:
+        backend = library(name)
+        if (version := backend.version) is None:
+            raise CouldNotCheck(f"{name} is not installed. Install it with: {backend.install}")
+        versions[name] = version
+    return versions
+
+
+@contextmanager
+def _ranks(selection: Selection) -> Iterator[RankPool]:
+    log = selection.out / "logs" / "main.log"
+    log.parent.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch,
+        closing(RankPool(selection.device, log, selection.timeout)) as ranks,
+    ):
+        # Hypothesis would leave its caches in the user's working folder.
+        set_hypothesis_home_dir(scratch)
+        try:
+            yield ranks
+        except KeyboardInterrupt as error:
+            raise CouldNotCheck("the run was interrupted") from error
+        finally:
+            set_hypothesis_home_dir(None)
+
+
+def _new_run(selection: Selection, versions: Mapping[str, str]) -> Run:
+    tools = {name: metadata.version(name) for name in ("gradoracle", "torch", "hypothesis")}
+    return Run(
+        seed=selection.seed,
+        profile="check-config",
+        examples=selection.examples,
+        versions={**tools, "python": platform.python_version(), **versions},
+        hardware={"machine": platform.machine(), "cores": os.cpu_count(), "device": "cpu"},
+        started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+    )
+
+
+def _report(
+    run: Run, results: Sequence[Result], deviations: Sequence[Deviation], notes: Sequence[str]
+) -> Report:
+    seconds = (datetime.now(UTC) - datetime.fromisoformat(run.started)).total_seconds()
+    met = {finding.deviation for result in results for finding in result.findings}
+    noted = []
+    for result in results:
+        update: dict[str, object] = {"notes": (*result.notes, *notes)}
+        if result.status == "unsupported":
+            update["status"] = "error"  # The other cells alone do not vouch for the config.
+        noted.append(result.model_copy(update=update))
+    return Report(
+        complete=True,
+        runs=(run.model_copy(update={"seconds": round(seconds, 1), "cells_left": 0}),),
+        results=tuple(noted),
+        deviations={
+            deviation.entry.id: KnownDeviation.model_validate(deviation.entry, from_attributes=True)
+            for deviation in deviations
+            if deviation.entry.id in met
+        },
+    )
+
+
+def _print(lines: Iterable[str]) -> None:
+    if text := "\n".join(lines):
+        print(printable(text), end="\n\n", flush=True)

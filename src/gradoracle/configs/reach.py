@@ -1,0 +1,56 @@
+"""The known deviations that a config leaves open."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gradoracle.cases import Cell
+from gradoracle.configs.model import Config
+from gradoracle.verdict.deviations import Deviation, Entry
+
+
+@dataclass(frozen=True)
+class Reachable:
+    entry: Entry
+    family: str
+    needs: tuple[str, ...]
+    """The entry's traits that are up to the user's code or data."""
+
+
+def reachable(
+    config: Config, deviations: Sequence[Deviation], versions: Mapping[str, str], device: str
+) -> Iterator[Reachable]:
+    settled = config.settled_traits()
+    for deviation in deviations:
+        entry, family = deviation.entry, deviation.counterexample.cell.family
+        if entry.backend not in config.libraries or entry.backend not in versions:
+            continue
+        # A config with eight ranks reaches what the check, with fewer, may not.
+        cells = (
+            Cell(
+                family=family,
+                name="",
+                backend=entry.backend,
+                variant=variant,
+                dtype=setup.dtype,
+                world_size=size,
+                zero_stage=setup.zero_stage,
+                device=device,
+            )
+            for setup in config.setups()
+            for variant in config.libraries[entry.backend] or entry.variants or ("",)
+            for size in ([config.ranks] if config.ranks else entry.world_sizes or [2])
+        )
+        if not any(entry.covers(cell, versions[entry.backend]) for cell in cells):
+            continue
+        clauses = {clause: _truth(clause, settled) for clause in entry.traits}
+        if False not in clauses.values():
+            yield Reachable(entry, family, tuple(c for c, held in clauses.items() if held is None))
+
+
+def _truth(clause: str, settled: Mapping[str, bool]) -> bool | None:
+    """None where the config does not decide."""
+    terms: list[bool | None] = []
+    for term in map(str.strip, clause.split("|")):
+        held = settled.get(term.removeprefix("!"))
+        terms.append(None if held is None else held != term.startswith("!"))
+    return True if True in terms else None if None in terms else False
