@@ -26,6 +26,7 @@ nox.options.sessions = ["lint", "typecheck", "tests", "quick"]
 DEVICES = ("cpu", "cuda")
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 CONSTRAINED = ("-c", "constraints.txt")
+REQUIREMENTS = ("constraints.txt", "pyproject.toml")
 REPORTS = Path("gradoracle-report")
 FAILED, COULD_NOT_CHECK = 1, 3
 
@@ -271,7 +272,7 @@ def _is_current(folder: Path, steps: Sequence[Sequence[str]]) -> bool:
 
 
 def _stamp(steps: Sequence[Sequence[str]]) -> str:
-    files = (Path(name).read_text() for name in ("constraints.txt", "pyproject.toml"))
+    files = (Path(name).read_text(encoding="utf-8") for name in REQUIREMENTS)
     return _digest([repr(steps), sys.version, *files])
 
 
