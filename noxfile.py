@@ -298,7 +298,7 @@ def _run(session: nox.Session, python: str, out: Path, *arguments: str) -> None:
 def _results(session: nox.Session, python: str, out: Path, *arguments: str) -> list[dict[str, Any]]:
     """The results of a run, whatever its verdict, which a later command gives."""
     (out / "report.json").unlink(missing_ok=True)
-    command = ("gradoracle", "run", *arguments, "--out", out)
+    command = ("gradoracle", "run", *arguments, "--out", str(out))
     verdicts = [0, FAILED, COULD_NOT_CHECK]
     _module(session, python, *command, success_codes=verdicts, env={"GITHUB_STEP_SUMMARY": None})
     return _read(out)

@@ -146,7 +146,9 @@ class _Pair:
             if finding.deviation in met and old.status != "pass":
                 continue
             if any(failure.requirement == finding.requirement for failure in old.failures):
-                yield Change(Kind.RECORDED, f"{finding.requirement} failed, and now meets {name}", new)
+                yield Change(
+                    Kind.RECORDED, f"{finding.requirement} failed, and now meets {name}", new
+                )
             elif not self._was_on_record(old, name, finding.cases):
                 detail = f"{name}, which the baseline did not have here"
                 yield Change(Kind.NEW_DEVIATION, detail, new, finding, self._binding)

@@ -10,7 +10,7 @@ TICKS = ((1e-3, "≤0.001"), (1e-2, "0.01"), (0.1, "0.1"), (1.0, "1"), (10.0, "1
 TICKS_END = (1e3, "≥1000")
 
 _LOWEST, _HIGHEST = math.log10(TICKS[0][0]), math.log10(TICKS_END[0])
-_MAP_WIDTH = 384
+_MAP_WIDTH, _MAP_HEIGHT = 384, 192
 _LARGEST_SQUARE = 28
 _SMALLEST_MARK = 0.2
 
@@ -56,7 +56,7 @@ class Heatmap:
 
 def heatmap(errors: ErrorMap) -> Heatmap:
     rows, columns = len(errors.ratios), max(map(len, errors.ratios), default=0)
-    pitch = max(min(_MAP_WIDTH // max(columns, 1), _LARGEST_SQUARE), 2)
+    pitch = max(min(_MAP_WIDTH // max(columns, 1), _MAP_HEIGHT // max(rows, 1), _LARGEST_SQUARE), 2)
     marks = []
     for row, ratios in enumerate(errors.ratios):
         for column, ratio in enumerate(ratios):

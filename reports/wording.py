@@ -70,7 +70,8 @@ def failure_rows(result: Result, finding: Finding, folder: Path | None) -> list[
     message = finding.message
     if (result.world_size or 1) > 1:
         message = f"rank {finding.rank}: {message}"
-    if finding.ratio is not None:
+    not_finite = any(each.endswith(": not finite") for each in finding.signatures)
+    if finding.ratio is not None and not not_finite:
         bounded = finding.ratio < UNBOUNDED
         size = f"{finding.ratio:.3g} × the allowance" if bounded else "no error is allowed here"
         message += f"   ({size})"
