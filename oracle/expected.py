@@ -19,6 +19,8 @@ class Within:
 
     value: ArrayLike
     allowance: ArrayLike = 0.0
+    norm_allowance: float | None = None
+    """For the 2-norm of the whole tensor's error."""
 
 
 @dataclass(frozen=True)

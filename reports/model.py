@@ -56,6 +56,8 @@ class Finding(BaseModel, frozen=True):
     looks_like: str | None = None
     traceback: str | None = None
     error_map: ErrorMap | None = None
+    replay: tuple[str, ...] = ()
+    """The arguments with which gradoracle shows it again, where `replay` cannot."""
 
 
 class Result(BaseModel, frozen=True):

@@ -61,6 +61,8 @@ def run_text(run: Run) -> str:
 
 
 def replay_command(result: Result, finding: Finding, folder: Path) -> str:
+    if finding.replay:
+        return shlex.join(["gradoracle", *finding.replay])
     words = ["gradoracle", "replay", str(folder / finding.counterexample)]
     return shlex.join(words + (["--backend", result.adapter] if result.adapter else []))
 

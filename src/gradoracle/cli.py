@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from gradoracle.errors import BadInput, CouldNotCheck, ExitStatus
 from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, FAMILIES
+from gradoracle.vectors import commands as vectors
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     epilog="Exit status: 0 conforms, 1 a failure, 2 bad usage or input, 3 could not check.",
 )
+app.add_typer(vectors.app, name="vectors")
 
 Backends = Annotated[
     list[str] | None,

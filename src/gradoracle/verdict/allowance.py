@@ -75,7 +75,8 @@ def expectations(
             return None
         if isinstance(expected, Within):
             value = np.asarray(expected.value, dtype=np.float64)
-            return Target(value, np.zeros(value.shape) + np.asarray(expected.allowance))
+            allowance = np.zeros(value.shape) + np.asarray(expected.allowance)
+            return Target(value, allowance, expected.norm_allowance)
         value = rounding.exact(expected)
         with np.errstate(all="ignore"):
             spread = np.maximum(rounding.spread(expected) * scale, np.abs(value) * least_spread)

@@ -1,0 +1,1 @@
+"""Stored cases with their expected values, for a runtime that has no Python."""

@@ -1,0 +1,69 @@
+"""The operations that a set can hold, and why it cannot hold the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gradoracle.cases import Only
+from gradoracle.names import DTYPES
+from gradoracle.vectors import instructions as words
+
+
+@dataclass(frozen=True)
+class Exportable:
+    instructions: tuple[str, ...]
+    distributed: bool = False
+    """Whether it has cases for several ranks."""
+    limits: Mapping[str, Only] = field(default_factory=dict)
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    dtypes: tuple[str, ...] = DTYPES
+    """Fewer than all where a given tensor would not serve in the others."""
+
+
+_SKETCH_LIMITS = {
+    "seeded": Only((False,), "the set gives the matrices"),
+    "reload": Only((False,), "how settings are saved is a library's own matter"),
+    "storage": Only(("plain",), "a sketch does not depend on how a library stores its weights"),
+}
+_NO_WARNINGS = {"layout_warnings": "only torch gives that warning"}
+
+EXPORTABLE = {
+    "per_example_gradients": Exportable(words.PER_EXAMPLE),
+    "sketch_gradients": Exportable(words.SKETCH, limits=_SKETCH_LIMITS),
+    "normalize": Exportable(words.NORMALIZE),
+    "convert_moments": Exportable(words.CONVERT_MOMENTS),
+    "sketch_normalized": Exportable(words.SKETCH_NORMALIZED, limits=_SKETCH_LIMITS),
+    "adam_steps": Exportable(words.ADAM, distributed=True),
+    "adafactor_steps": Exportable(words.ADAFACTOR, distributed=True),
+    "muon_steps": Exportable(words.MUON, distributed=True),
+    "tiled_mlp": Exportable(words.TILED_MLP, left_out=_NO_WARNINGS),
+    "tiled_dropout": Exportable(words.TILED_DROPOUT, left_out=_NO_WARNINGS),
+    "tiled_mlp_step": Exportable(words.TILED_MLP, distributed=True, left_out=_NO_WARNINGS),
+    "tiled_loss": Exportable(words.TILED_LOSS, left_out=_NO_WARNINGS),
+    "tiled_loss_step": Exportable(words.TILED_LOSS, distributed=True, left_out=_NO_WARNINGS),
+    "clip_by_norm": Exportable(words.CLIP_BY_NORM),
+    "clip_by_value": Exportable(words.CLIP_BY_VALUE),
+    "long_norm": Exportable(words.LONG_NORM),
+    "clipped_steps": Exportable(words.CLIPPED_STEPS, distributed=True),
+    "edited_steps": Exportable(words.CLIPPED_STEPS, distributed=True),
+    "clip_per_example": Exportable(words.CLIP_PER_EXAMPLE),
+    "kfac_curvature": Exportable(words.KFAC_CURVATURE),
+    # Eigenvectors that are rounded to 16 bits are no longer orthonormal enough to count as such.
+    "ekfac_curvature": Exportable(words.EKFAC_CURVATURE, dtypes=("float64", "float32")),
+    "kfac_first_step": Exportable(words.KFAC_STEPS, distributed=True),
+    "kfac_steps": Exportable(words.KFAC_STEPS, distributed=True),
+    "accumulate": Exportable(words.ACCUMULATE, distributed=True),
+}
+
+_OWN_MODEL = "its expected values follow from the activations of the library's own model"
+_REASONS = {
+    "sketch_transformer": _OWN_MODEL,
+    "sketch_normalized_transformer": _OWN_MODEL,
+    "token_mean": _OWN_MODEL,
+    "projection_matrices": "it tests random draws, which have no expected values",
+    "accumulate_over_loader": "its expected values follow from the order of the library's loader",
+    "kfac_settings": "it tests which arguments a constructor refuses",
+}
+
+
+def why_not_exportable(operation: str) -> str:
+    return _REASONS.get(operation, "it has no form as a vector")

@@ -1,0 +1,155 @@
+"""From a set and a runtime's outputs to a report."""
+
+import platform
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from gradoracle.backends.loading import Loaded
+from gradoracle.cases import Cell, Only, Variant
+from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.trial import Subject
+from gradoracle.errors import BadInput
+from gradoracle.names import DEFAULT_OUT
+from gradoracle.reports.folder import write_folder
+from gradoracle.reports.model import KnownDeviation, Report, Result, Run
+from gradoracle.vectors.findings import Findings
+from gradoracle.vectors.judging import judge_vector
+from gradoracle.vectors.manifest import MANIFEST, Group, Manifest, Vector
+from gradoracle.vectors.request import VARIANT
+from gradoracle.verdict.deviations import Deviation, read_deviations
+
+_LABEL = re.compile(r"\w[\w.+-]*")
+_MOST_STRAYS_NAMED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    folder: Path
+    outputs: Path
+    name: str = "runtime"
+    version: str = "unknown"
+    device: str = "cpu"
+    matching: Sequence[str] = ()
+    known: Sequence[Path] = ()
+    strict_range: bool = False
+    out: Path = Path(DEFAULT_OUT)
+
+    def __post_init__(self) -> None:
+        for flag, label in (("--name", self.name), ("--device", self.device)):
+            if not _LABEL.fullmatch(label):
+                raise BadInput(f"{flag} {label!r} must be letters, digits and . _ + - alone")
+
+    def report(self) -> Report:
+        """The counterexamples are written under `out`; the finished report is not."""
+        started = datetime.now(UTC)
+        manifest = Manifest.read(self.folder)
+        deviations = read_deviations(self.known)
+        chosen = [(group, cases) for group in manifest.groups if (cases := self._chosen(group))]
+        if not chosen:
+            example = manifest.groups[0].cases[0].id
+            raise BadInput(f"no case has {' and '.join(self.matching)} in its id, like {example}")
+        strays = self._strays(manifest)
+        run = Run(
+            seed=manifest.seed,
+            profile=VARIANT,
+            examples=manifest.examples,
+            strict_range=self.strict_range,
+            versions={name: metadata.version(name) for name in ("gradoracle", "numpy")}
+            | {"python": platform.python_version(), self.name: self.version},
+            hardware={"device": self.device},
+            started=started.isoformat(timespec="milliseconds"),
+        )
+        # However this run ends, an earlier one's verdict must not stand for it.
+        write_folder(Report(complete=False, runs=(run,), results=()), self.out)
+        results = [self._judge_group(group, cases, deviations) for group, cases in chosen]
+        if strays:
+            results.append(self._stray_result(strays, results[0].family))
+        named = {finding.deviation for result in results for finding in result.findings}
+        named |= {name for result in results for name in result.stale_deviations}
+        seconds = round((datetime.now(UTC) - started).total_seconds(), 1)
+        return Report(
+            complete=True,
+            runs=(run.model_copy(update={"seconds": seconds, "cells_left": 0}),),
+            results=tuple(sorted(results, key=lambda result: result.id)),
+            deviations={
+                known.entry.id: KnownDeviation.model_validate(known.entry, from_attributes=True)
+                for known in deviations
+                if known.entry.id in named
+            },
+        )
+
+    def _chosen(self, group: Group) -> list[Vector]:
+        return [case for case in group.cases if all(text in case.id for text in self.matching)]
+
+    def _strays(self, manifest: Manifest) -> list[str]:
+        """Tensor files that no case asks for. A log beside the outputs does no harm."""
+        try:
+            written = {p.name for p in self.outputs.iterdir() if p.suffix == ".safetensors"}
+        except OSError as error:
+            raise BadInput(f"{self.outputs}: {error.strerror}") from error
+        return sorted(written - set(manifest.files_to_write))
+
+    def _stray_result(self, strays: Sequence[str], family: str) -> Result:
+        unnamed = len(strays) - _MOST_STRAYS_NAMED
+        named = ", ".join(strays[:_MOST_STRAYS_NAMED])
+        named += f" and {unnamed} more" if unnamed > 0 else ""
+        return Result(
+            id=f"{family}/*[{self.name}{'' if self.device == 'cpu' else ', ' + self.device}]",
+            family=family,
+            backend=self.name,
+            device=self.device,
+            status="error",
+            reason=f"{self.outputs} holds files that no case of this set asks for: {named}",
+        )
+
+    def _judge_group(
+        self, group: Group, cases: Sequence[Vector], deviations: Sequence[Deviation]
+    ) -> Result:
+        started = time.perf_counter()
+        subject = self._subject(group)
+        findings = Findings(subject, deviations)
+        for vector in cases:
+            findings.add(vector.id, *judge_vector(subject, vector, self.folder, self.outputs))
+        seconds = time.perf_counter() - started
+        return findings.result(seconds, self.out, partial(self._replay, group))
+
+    def _subject(self, group: Group) -> Subject:
+        place = f"{self.folder / MANIFEST}: {group.id}"
+        if (checks := all_properties().get(group.property_id)) is None:
+            raise BadInput(f"{place}: this gradoracle has no such property; upgrade gradoracle")
+        variant = Variant(
+            name=VARIANT,
+            operation=group.operation,
+            conventions=group.conventions,
+            formats=group.formats,
+            unobserved=group.left_out,
+        )
+        try:
+            checks.operation.validate(variant)
+        except BadInput as error:
+            raise BadInput(f"{place}: {error}") from error
+        # Only the reasons matter now, for the report.
+        limits = {name: Only((), reason) for name, reason in group.limits.items()}
+        cell = Cell(
+            family=checks.family,
+            name=checks.name,
+            backend=self.name,
+            variant=VARIANT,
+            dtype=group.dtype,
+            world_size=group.world_size,
+            device=self.device,
+        )
+        runtime = Loaded(self.name, self.version, (replace(variant, limits=limits),))
+        return Subject(cell, replace(checks, level=group.level), self.name, runtime, 0)
+
+    def _replay(self, group: Group, vector: str) -> tuple[str, ...]:
+        strict = ["--strict-range"] if group.level == "range" else []
+        # Into a folder of its own, or it would replace the report that offers it.
+        flags = ("--match", vector, *strict, "--out", str(self.out / "replay"))
+        return ("vectors", "verify", str(self.folder), str(self.outputs), *flags)
