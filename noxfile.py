@@ -121,6 +121,14 @@ def browser(session: nox.Session) -> None:
 
 
 @on_base
+def optax(session: nox.Session) -> None:
+    """The example adapter that uses no torch."""
+    python = _layer(session, "optax", [(*CONSTRAINED, "optax")]) if BASE.managed else BASE.python
+    adapter = "examples/optax/optax_adapter.py:Optax"
+    _run(session, python, REPORTS / "optax", "--backend", adapter, *session.posargs)
+
+
+@on_base
 def quick(session: nox.Session) -> None:
     """The quick profile on every backend. Extra arguments go to `gradoracle run`."""
     _run(session, _pinned(session), REPORTS / "quick", *session.posargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -40,6 +41,7 @@ class Library:
         return [variant for module in modules for variant in module.VARIANTS]
 
 
+@cache
 def library_names() -> list[str]:
     return sorted(path.parent.name.replace("_", "-") for path in _FOLDER.glob("*/__init__.py"))
 

@@ -1,18 +1,22 @@
 """From the text after `--backend` to a backend's variants."""
 
+import inspect
 import re
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import get_args
 
 from gradoracle.backends.library import library, library_names
 from gradoracle.cases import Operation, Variant
+from gradoracle.cases.facts import Cost
 from gradoracle.errors import BadInput, require_one_of
-from gradoracle.names import family_modules
+from gradoracle.names import DTYPES, family_modules
 
 # Names become part of cell ids, whose grammar uses commas and brackets.
 _NAME = re.compile(r"[^,\[\]@\x00-\x1f\x7f-\x9f]+")
@@ -24,6 +28,8 @@ class Loaded:
     name: str
     version: str
     variants: tuple[Variant, ...]
+    process_groups: Mapping[str, str] = field(default_factory=dict)
+    """The `torch.distributed` backend for a type of device, where it is not torch's default."""
 
     def facts_only(self) -> "Loaded":
         """Without the adapter's code, for a process that must not import it."""
@@ -32,12 +38,17 @@ class Loaded:
 
 
 def is_external(spec: str) -> bool:
-    return ":" in spec
+    return spec not in library_names()
+
+
+def backend_names() -> list[str]:
+    """The built-in backends, and those that installed packages register."""
+    return list(dict.fromkeys([*library_names(), *sorted(_registered().names)]))
 
 
 def validate_spec(spec: str) -> None:
-    if not is_external(spec):
-        require_one_of("backend", spec, library_names())
+    if ":" not in spec:
+        require_one_of("backend", spec, backend_names())
         return
     source, _, attribute = spec.rpartition(":")
     if not source or not attribute.isidentifier():
@@ -59,6 +70,8 @@ def load(spec: str) -> Loaded:
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise BadInput(f"backend {spec}: give it a `name`, a string {_NAME_RULE}")
+    if ":" not in spec and name != spec:
+        raise BadInput(f"backend {spec}: its entry point and its `name`, {name!r}, must be equal")
     # Not getattr with a default: that would hide an AttributeError raised during an import.
     if "variants" in dir(backend):
         variants = list(backend.variants)  # type: ignore[attr-defined]
@@ -71,7 +84,11 @@ def load(spec: str) -> Loaded:
         bound = tuple(_bind(variant, backend) for variant in variants)
     except BadInput as error:
         raise BadInput(f"backend {spec}: {error}") from error
-    return Loaded(name, str(getattr(backend, "version", None) or "unknown"), bound)
+    process_groups = getattr(backend, "process_groups", {})
+    if not isinstance(process_groups, Mapping):
+        raise BadInput(f'backend {spec}: `process_groups` must be a dict such as {{"cpu": "gloo"}}')
+    version = str(getattr(backend, "version", None) or "unknown")
+    return Loaded(name, version, bound, dict(process_groups))
 
 
 def _bind(variant: object, backend: object) -> Variant:
@@ -84,15 +101,40 @@ def _bind(variant: object, backend: object) -> Variant:
     run = variant.run or getattr(backend, variant.operation, None)
     if not callable(run):
         raise BadInput(f"variant {variant.name} needs `run`, or a method {variant.operation}")
+    for dtype in variant.dtypes:
+        require_one_of("dtype", dtype, DTYPES)
+    require_one_of("cost", variant.cost, get_args(Cost))
+    for option, values in variant.options.items():
+        if not isinstance(values, tuple | list) or not values:
+            raise BadInput(f"the option {option} must be a tuple of its values, not {values!r}")
+    require_case_and_context(run, variant.operation)
     return replace(variant, run=run)
+
+
+def require_case_and_context(run: Callable[..., object], operation: str) -> None:
+    """Otherwise the adapter's own TypeError would be reported as a fault of its library."""
+    try:
+        inspect.signature(run).bind(None, None)
+    except TypeError as error:
+        raise BadInput(f"{operation} must take the arguments (case, context): {error}") from error
+    except ValueError:
+        pass  # A compiled function may have no signature to check.
+
+
+@cache
+def _registered() -> metadata.EntryPoints:
+    return metadata.entry_points(group="gradoracle.backends")
 
 
 def _external(spec: str) -> object:
     source, _, attribute = spec.rpartition(":")
-    module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
-    if not hasattr(module, attribute):
-        raise BadInput(f"backend {spec}: {source} has no object named {attribute}")
-    found = getattr(module, attribute)
+    if source:
+        module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
+        if not hasattr(module, attribute):
+            raise BadInput(f"backend {spec}: {source} has no object named {attribute}")
+        found = getattr(module, attribute)
+    else:
+        found = _registered()[spec].load()
     return found() if isinstance(found, type) else found
 
 

@@ -32,8 +32,9 @@ class Run(Protocol[CaseT_contra]):
 class Backend(Protocol):
     """Any object with a name, and a `Run` method for each operation that it has.
 
-    It may also have `version`, a string, and `variants`, a sequence of `Variant` that takes
-    the place of the defaults: one rank, every dtype, every choice, the default conventions.
+    It may also have `version`, a string; `process_groups`, which names the `torch.distributed`
+    backend for a type of device; and `variants`, a sequence of `Variant` that takes the place of
+    the defaults: one rank, every dtype, every choice, the default conventions.
     """
 
     @property

@@ -1,11 +1,12 @@
 """From a selection to the cells of a run."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from typing import cast
 
-from gradoracle.backends.library import library, library_names
-from gradoracle.backends.loading import Loaded, is_external
+from gradoracle.backends.library import library
+from gradoracle.backends.loading import Loaded, backend_names, is_external
 from gradoracle.cases import Cell, DType
 from gradoracle.cases.case import counted
 from gradoracle.conformance.properties import all_properties
@@ -23,14 +24,22 @@ Planned = Subject | Result
 
 def plan(selection: Selection, ranks: RankPool) -> list[Planned]:
     """Every selected cell, with those that share a group of ranks next to each other."""
-    devices = None if selection.device == "cpu" else ranks.device_count()
     planned: dict[str, Planned] = {}
-    for spec in dict.fromkeys(selection.backends or library_names()):
+    for spec in dict.fromkeys(selection.backends or backend_names()):
+        devices = None if selection.device == "cpu" else count_devices(spec, ranks)
         for item in _plan_backend(spec, selection, ranks, devices):
             name = planned_id(item)
             if planned.setdefault(name, item) is not item:
                 raise BadInput(f"backend {spec}: two variants or backends give the cell {name}")
     return list(planned.values())
+
+
+def count_devices(spec: str, ranks: RankPool) -> int:
+    if is_external(spec):
+        # A vendor's device may exist only once its package is imported.
+        with suppress(CouldNotCheck):
+            ranks.load(spec)
+    return ranks.device_count()
 
 
 def planned_id(item: Planned) -> str:

@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from gradoracle.backends.library import library_names
+from gradoracle.backends.loading import backend_names
 from gradoracle.cases.case import option_trait
 from gradoracle.cases.counterexample import Counterexample
-from gradoracle.conformance.plan import load_backend, subjects
+from gradoracle.conformance.plan import count_devices, load_backend, subjects
 from gradoracle.conformance.properties import all_properties
 from gradoracle.conformance.results import as_finding, bare_result
 from gradoracle.conformance.search import Group
@@ -26,10 +26,10 @@ def replay(path: Path, specs: Sequence[str], timeout: float) -> Result:
     cell = stored.cell
     require_one_of(f"property in {path}:", cell.property_id, all_properties())
     case = stored.load_case(all_properties()[cell.property_id].operation.case_type, path)
-    # The file only ever names a backend. Code is loaded from the command line alone.
-    if not specs and cell.backend not in library_names():
+    # The file only ever names a backend. It cannot point to code of its own.
+    if not specs and cell.backend not in backend_names():
         raise BadInput(
-            f"{path} is for the backend {cell.backend!r}, which is not built in; "
+            f"{path} is for the backend {cell.backend!r}, which is not registered; "
             "add --backend FILE.py:OBJECT or --backend MODULE:OBJECT"
         )
     selection = Selection(
@@ -42,7 +42,7 @@ def replay(path: Path, specs: Sequence[str], timeout: float) -> Result:
         tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch,
         closing(RankPool(cell.device, Path(scratch, "ranks.log"), timeout)) as ranks,
     ):
-        if cell.device != "cpu" and ranks.device_count() < cell.world_size:
+        if cell.device != "cpu" and count_devices(selection.backends[0], ranks) < cell.world_size:
             raise CouldNotCheck(f"this machine has too few {cell.device} devices for {cell.id}")
         subject = _find_subject(stored, selection, ranks)
         examine = Examiner(subject, ranks)

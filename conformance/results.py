@@ -54,7 +54,7 @@ def bare_result(subject: Subject, status: Status, reason: str | None = None) -> 
 
 def searched_result(subject: Subject, tally: Tally, seconds: float, folder: Path) -> Result:
     """The result of a search. Its counterexamples are written under `folder`."""
-    result = bare_result(subject, *_status(tally))
+    result = bare_result(subject, *status_of(tally))
     findings = [
         as_finding(subject, group, tally.plain_traits, _save(subject, group, folder))
         for group in tally.groups
@@ -85,6 +85,9 @@ def as_finding(subject: Subject, group: Group, plain: frozenset[str], path: str)
         known=group.deviation is not None,
         counterexample=path,
         signatures=mismatch.signatures,
+        spoiled={
+            m.plainest_signature: subject.checks.requirement(m.quantity) for m in group.spoiled
+        },
         deviation=group.deviation,
         cases=group.cases,
         case=group.case.describe(),
@@ -113,7 +116,7 @@ def error_map(ratios: Array) -> ErrorMap:
     return ErrorMap(shape=ratios.shape, wrong=wrong, ratios=tuple(map(tuple, rows)))
 
 
-def _status(tally: Tally) -> tuple[Status, str | None]:
+def status_of(tally: Tally) -> tuple[Status, str | None]:
     error = tally.errors[0] if tally.errors else None
     if any(not group.deviation for group in tally.groups):
         return "fail", error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gradoracle.cases.files import write_text
 from gradoracle.errors import BadInput
+from gradoracle.reports.entry import write_suggestions
 from gradoracle.reports.html import render_html
 from gradoracle.reports.junit import render_junit
 from gradoracle.reports.markdown import render_markdown
@@ -25,6 +26,7 @@ def write_folder(report: Report, folder: Path) -> str:
     try:
         report.write(folder / "report.json")
         write_text(folder / "report.md", markdown)
+        write_suggestions(report, folder)
         write_text(folder / "junit.xml", render_junit(report, folder))
         write_text(folder / "report.html", render_html(report, folder))
     except OSError as error:

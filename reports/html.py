@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from gradoracle.cases.case import counted
 from gradoracle.names import DTYPES
 from gradoracle.reports import overview, plots, wording
+from gradoracle.reports.entry import deviation_entry
 from gradoracle.reports.markdown import bug_report
 from gradoracle.reports.model import Report, Result
 
@@ -63,6 +64,7 @@ def render_html(report: Report, folder: Path) -> str:
         anchors={result.id: f"cell-{number}" for number, result in enumerate(report.results)},
         status_of=partial(wording.shown_status, strict_range=report.strict_range),
         tally=partial(wording.tally, strict_range=report.strict_range),
+        deviation_entry=deviation_entry,
         bug_report=partial(bug_report, report, folder=folder),
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from gradoracle.cases.counterexample import Counterexample
 from gradoracle.errors import BadInput
 from gradoracle.reports import overview
+from gradoracle.reports.entry import deviation_entry
 from gradoracle.reports.model import Finding, Report, Result
 from gradoracle.reports.wording import (
     STALE_ADVICE,
@@ -86,6 +87,9 @@ def _sections(report: Report, folder: Path) -> Iterator[str]:
             yield from ("Also in:", _cells(failure.others))
         yield "<details><summary>Bug report, ready to paste</summary>"
         yield fenced(bug_report(report, failure, folder), "markdown")
+        yield "</details>"
+        yield "<details><summary>Known deviation, ready to paste</summary>"
+        yield fenced(deviation_entry(failure), "toml")
         yield "</details>"
     yield from _table(
         "Known deviations",

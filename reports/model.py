@@ -42,6 +42,8 @@ class Finding(BaseModel, frozen=True):
     """A path relative to the report's folder."""
     signatures: tuple[str, ...] = ()
     """All that fit the case shown. Which comes first varies from case to case."""
+    spoiled: dict[str, str] = {}
+    """A signature for each quantity that is wrong in that case, and its requirement."""
     deviation: str | None = None
     cases: Count = 1
     case: str = ""

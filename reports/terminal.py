@@ -12,6 +12,7 @@ from rich.text import Text
 
 from gradoracle.errors import ExitStatus
 from gradoracle.reports import overview
+from gradoracle.reports.entry import SUGGESTIONS
 from gradoracle.reports.model import Report, Result
 from gradoracle.reports.wording import (
     STALE_ADVICE,
@@ -83,6 +84,8 @@ def print_summary(console: Console, report: Report, folder: Path) -> None:
         console.print(_matrix(report), soft_wrap=False)
     for block in (*_asides(report), *_failures(report, folder)):
         console.print(block, end="\n\n")
+    if overview.failures(report):
+        console.print(printable(f"To record a failure as known, see {folder / SUGGESTIONS}"))
     style = "bold green" if report.exit_status == ExitStatus.CONFORMS else "bold red"
     console.print(Text(headline(report), style))
     runs = run_text(report.runs[0]) if len(report.runs) == 1 else f"{len(report.runs)} runs"

@@ -1,7 +1,7 @@
 """gradoracle: does this implementation compute the gradient that the mathematics says?
 
-The names here are what an adapter needs. They load on first use, because pytest imports this
-package in every project that has it installed.
+The names here are for adapters and users' own tests. They load on first use, because pytest
+imports this package in every project that has it installed.
 """
 
 from importlib import import_module
@@ -10,16 +10,31 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradoracle.backends import Context
     from gradoracle.cases import Observation, Only, Variant
-    from gradoracle.errors import Unsupported
+    from gradoracle.conformance.assertion import assert_conforms, cases_for
+    from gradoracle.errors import BadInput, CouldNotCheck, Unsupported
 
-__all__ = ["Context", "Observation", "Only", "Unsupported", "Variant"]
+__all__ = [
+    "BadInput",
+    "Context",
+    "CouldNotCheck",
+    "Observation",
+    "Only",
+    "Unsupported",
+    "Variant",
+    "assert_conforms",
+    "cases_for",
+]
 
 _HOMES = {
+    "BadInput": "errors",
     "Context": "backends",
+    "CouldNotCheck": "errors",
     "Observation": "cases",
     "Only": "cases",
     "Unsupported": "errors",
     "Variant": "cases",
+    "assert_conforms": "conformance.assertion",
+    "cases_for": "conformance.assertion",
 }
 
 

@@ -25,7 +25,7 @@ app.add_typer(vectors.app, name="vectors")
 
 Backends = Annotated[
     list[str] | None,
-    Option("--backend", help="A built-in name, FILE.py:OBJECT or MODULE:OBJECT. Repeatable."),
+    Option("--backend", help="A name, FILE.py:OBJECT or MODULE:OBJECT. Repeatable."),
 ]
 Out = Annotated[Path, Option(help="The folder for the report.")]
 Timeout = Annotated[float, Option(help="Seconds after which a case counts as a hang.")]

@@ -9,8 +9,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from gradoracle.backends.library import library_names
-from gradoracle.backends.loading import Loaded
+from gradoracle.backends.loading import Loaded, backend_names
 from gradoracle.conformance.plan import load_backend
 from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.properties import all_properties
@@ -30,7 +29,7 @@ def print_listing(specs: Sequence[str]) -> None:
         tempfile.TemporaryDirectory(prefix="gradoracle-") as scratch,
         closing(RankPool("cpu", Path(scratch, "ranks.log"), selection.timeout)) as ranks,
     ):
-        for spec in specs or library_names():
+        for spec in specs or backend_names():
             try:
                 loaded.append(load_backend(spec, ranks))
                 backends.add_row(loaded[-1].name, printable(loaded[-1].version))

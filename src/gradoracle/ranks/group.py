@@ -70,7 +70,7 @@ class Group:
             return troubles[0]
         if failures:
             # A crash makes the other ranks raise, so it is the cause.
-            cause = next((t for t in failures if t.kind == "crashes"), failures[0])
+            cause = min(failures, key=lambda trouble: (trouble.kind != "crashes", trouble.rank))
         elif waiting:
             cause = _hang(waiting, timeout)
         else:

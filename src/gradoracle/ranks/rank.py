@@ -33,8 +33,8 @@ def serve(driver: Connection) -> None:
     faulthandler.enable(last_words, all_threads=False)
     faulthandler.register(signal.SIGUSR1, last_words, all_threads=False)
     try:
-        context = _join(seat)
-        variants = load(seat.spec).variants
+        backend = load(seat.spec)
+        context = _join(seat, backend.process_groups.get(seat.device))
     except Exception as error:
         driver.send(_raised(error, seat.rank))
         return
@@ -44,7 +44,7 @@ def serve(driver: Connection) -> None:
             job: Job = driver.recv()
         except EOFError:
             return
-        driver.send(perform(variants[job.variant], job, context))
+        driver.send(perform(backend.variants[job.variant], job, context))
 
 
 def perform(variant: Variant, job: Job, context: Context) -> Observation | Trouble:
@@ -71,7 +71,7 @@ def perform(variant: Variant, job: Job, context: Context) -> Observation | Troub
         return Trouble("misbehaves", f"{variant.operation}: {error}", context.rank)
 
 
-def _join(seat: Seat) -> Context:
+def _join(seat: Seat, process_group: str | None) -> Context:
     launch = seat.launch
     local_rank = launch.local_rank if launch else seat.rank
     local_size = launch.ranks_on_this_node(seat.world_size) if launch else seat.world_size
@@ -93,7 +93,7 @@ def _join(seat: Seat) -> Context:
         store = FileStore(str(seat.folder / "store"), seat.world_size)
         store.set_timeout(_COLLECTIVE_TIMEOUT)
     dist.init_process_group(
-        dist.Backend.default_device_backend_map[seat.device],
+        process_group or dist.Backend.default_device_backend_map[seat.device],
         store=store,
         rank=seat.rank,
         world_size=seat.world_size,

@@ -33,3 +33,8 @@ class Mismatch:
     @property
     def signature(self) -> str:
         return self.signatures[0]
+
+    @property
+    def plainest_signature(self) -> str:
+        """The one most likely to fit the same fault on another case."""
+        return f"{self.quantity}: {WRONG_VALUES}" if WRONG_VALUES in self.kinds else self.signature

@@ -1,0 +1,111 @@
+"""For users' own test suites: check one function in this process, on one rank."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hypothesis.strategies import SearchStrategy
+
+from gradoracle.backends import Context
+from gradoracle.backends.loading import Loaded, operations, require_case_and_context
+from gradoracle.cases import Case, Observation, Only, Scalar, Variant
+from gradoracle.conformance.plan import subjects
+from gradoracle.conformance.profiles import PROFILES
+from gradoracle.conformance.results import as_finding, bare_result, status_of
+from gradoracle.conformance.search import Budget, Search
+from gradoracle.conformance.trial import Examiner, Subject
+from gradoracle.errors import BadInput, CouldNotCheck, require_one_of
+from gradoracle.names import DTYPES
+from gradoracle.ranks.messages import Job, Trouble
+from gradoracle.reports.wording import failure_text
+
+_PROFILE = PROFILES["quick"]
+
+
+def assert_conforms(
+    function: Callable[[Any, Context], Any],
+    operation: str,
+    *,
+    dtype: str = "float32",
+    device: str = "cpu",
+    examples: int | None = None,
+    seed: int = 0,
+    conventions: Mapping[str, Scalar] | None = None,
+    formats: Mapping[str, str] | None = None,
+    limits: Mapping[str, Only] | None = None,
+    unobserved: Mapping[str, str] | None = None,
+) -> None:
+    """Raise `AssertionError`, with a shrunk case, unless `function` meets the core requirements.
+
+    `function(case, context)` is an adapter's method for `operation`, and the last four arguments
+    are as in `Variant`. Raises `CouldNotCheck` if no case gave evidence.
+    """
+    __tracebackhide__ = True
+    if examples is not None and examples < 1:
+        raise BadInput(f"the number of examples must be at least 1, not {examples}")
+    variant = Variant(
+        name=getattr(function, "__name__", "function"),
+        operation=operation,
+        run=function,
+        conventions=conventions or {},
+        formats=formats or {},
+        limits=limits or {},
+        unobserved=unobserved or {},
+    )
+    require_case_and_context(function, operation)
+    failures = []
+    for subject in _core_subjects(variant, dtype, 1, device):
+        cases = examples or max(1, round(_PROFILE.cases["light"] * subject.checks.effort))
+        budget = Budget(cases, examples is None, _PROFILE.shrink_seconds)
+        search = Search(subject, Examiner(subject, _ThisProcess(variant, device)), budget)
+        search.explore(seed)
+        status, reason = status_of(search.tally)
+        if status not in ("pass", "fail"):
+            raise CouldNotCheck(f"{subject.cell.id}: {reason}")
+        for group in search.tally.groups:
+            finding = as_finding(subject, group, search.tally.plain_traits, "")
+            failures.append(failure_text(bare_result(subject, status), finding, None))
+    if failures:
+        raise AssertionError("\n\n".join(failures))
+
+
+def cases_for(
+    operation: str, *, dtype: str = "float32", world_size: int = 1
+) -> SearchStrategy[Any]:
+    """The Hypothesis strategy that draws an operation's cases for its core requirements."""
+    variant = Variant(name="any", operation=operation, max_ranks=None)
+    subject = _core_subjects(variant, dtype, world_size, "cpu")[0]
+    return subject.checks.cases(subject.checks.space(variant, subject.cell.dtype, world_size))
+
+
+def _core_subjects(variant: Variant, dtype: str, world_size: int, device: str) -> list[Subject]:
+    require_one_of("operation", variant.operation, operations())
+    require_one_of("dtype", dtype, DTYPES)
+    operations()[variant.operation].validate(variant)
+    every = subjects("", Loaded("own", "unknown", (variant,)), world_size, device)
+    core = [s for s in every if s.checks.level == "core" and s.cell.dtype == dtype]
+    if not core:
+        raise BadInput(f"{variant.operation} has no core requirement in {dtype} on {world_size}")
+    return core
+
+
+class _ThisProcess:
+    """Calls the function directly, so that a debugger and coverage tools see it."""
+
+    def __init__(self, variant: Variant, device: str) -> None:
+        self._variant = variant
+        self._context = Context(device=device)
+
+    def run(
+        self, spec: str, variant: int, world_size: int, case: Case
+    ) -> list[Observation] | Trouble:
+        import torch
+
+        from gradoracle.ranks.rank import perform
+
+        # A rank reseeds torch for each case, which the caller's other tests must not notice.
+        with torch.random.fork_rng():
+            outcome = perform(self._variant, Job(variant, case), self._context)
+        return outcome if isinstance(outcome, Trouble) else [outcome]
+
+    def restart(self) -> None:
+        pass
