@@ -12,6 +12,7 @@ from gradoracle.cases.tiling import MANY_TILES, LossCase, MlpCase, TiledCase
 from gradoracle.oracle.expected import Expected, Outputs, PerRank, Suspect
 from gradoracle.oracle.rounding import Rounding
 from gradoracle.oracle.tiling import (
+    Combine,
     Passes,
     combined,
     dropout_keeps,
@@ -36,6 +37,30 @@ class _Fault:
     """The case whose right result the fault gives."""
     repeats: Callable[[TiledCase, Facts], ArrayLike] = lambda case, facts: 1.0
     """How often each token counts."""
+    combine: Combine | None = None
+
+
+def _reduced_after(first: int, *, keeps_later: bool) -> Combine:
+    """Only the `first` microbatches are reduced. Later ones stay on their rank, or are lost.
+
+    The witness `held/<output>` marks a rank's part of a sharded gradient.
+    """
+
+    def combine(
+        name: str, terms: Terms, case: TiledCase, rounding: Rounding, facts: Facts
+    ) -> Expected:
+        shares = tile_gradients(terms, case, rounding, facts)
+        early = (np.arange(case.microbatches) < first)[:, None, None, None]
+        reduced = combined(shares * early, terms, case, rounding)
+        if not keeps_later:
+            return reduced
+        later = np.split(shares * ~early, case.ranks, -5)
+        own = [rounding.stored(reduced + combined(part, terms, case, rounding)) for part in later]
+        held = [seen.get(f"held/{name}") for seen in facts.witnesses]
+        parts = [mask * mine for mask, mine in zip(held, own, strict=False) if mask is not None]
+        return np.asarray(np.sum(parts, axis=0)) if parts else PerRank(own)
+
+    return combine
 
 
 def _miscounting(name: str, looks_like: str, last: int, others: int) -> _Fault:
@@ -57,6 +82,19 @@ _UNREDUCED = _Fault(
     "unreduced",
     "a rank's own gradient: it was never reduced across ranks",
     lambda case, facts: case.ranks > 1,
+    combine=_reduced_after(0, keeps_later=True),
+)
+_REDUCED_EARLY = _Fault(
+    "reduced early",
+    "only the first microbatch was reduced across ranks",
+    lambda case, facts: case.ranks > 1 and case.microbatches > 1,
+    combine=_reduced_after(1, keeps_later=True),
+)
+_FIRST_MICROBATCH = _Fault(
+    "first microbatch only",
+    "the first microbatch's gradient: the later ones were lost",
+    lambda case, facts: case.microbatches > 1,
+    combine=_reduced_after(1, keeps_later=False),
 )
 _NO_LOSS_SCALE = _Fault(
     "loss not scaled",
@@ -100,7 +138,7 @@ def _suspect(*faults: _Fault) -> Suspect:
         else:
             case = replace(case, upstream=case.upstream * repeats.reshape(*case.token_shape, 1))
             passes = mlp_passes(case, dropout_keeps(case, "mask", rounding, facts), rounding)
-        combine = _own_gradient if _UNREDUCED in faults else full_gradient
+        combine = next((fault.combine for fault in faults if fault.combine), full_gradient)
         return outputs_of(passes, case, rounding, facts, combine)
 
     return Suspect(
@@ -108,17 +146,6 @@ def _suspect(*faults: _Fault) -> Suspect:
         "; and ".join(fault.looks_like for fault in faults),
         predict,
     )
-
-
-def _own_gradient(
-    name: str, terms: Terms, case: TiledCase, rounding: Rounding, facts: Facts
-) -> Expected:
-    """Each rank's own gradient. The witness `held/<output>` marks its part of a sharded one."""
-    shares = tile_gradients(terms, case, rounding, facts)
-    own = [combined(part, terms, case, rounding) for part in np.split(shares, case.ranks, -5)]
-    held = [seen.get(f"held/{name}") for seen in facts.witnesses]
-    parts = [mask * mine for mask, mine in zip(held, own, strict=False) if mask is not None]
-    return np.asarray(np.sum(parts, axis=0)) if parts else PerRank(own)
 
 
 def _another_mask(case: MlpCase, rounding: Rounding, facts: Facts) -> Outputs:
@@ -162,9 +189,13 @@ LOSS_SUSPECTS = (
     Suspect("mean of means", "a mean of the tiles' means, not of the tokens", _mean_of_means),
     Suspect("narrow sum", "tile losses added up in the 16-bit format", _narrow_loss_sum),
     *_COMMON,
+    _suspect(_REDUCED_EARLY),
+    _suspect(_FIRST_MICROBATCH),
     # Faults that real libraries show together.
     _suspect(_NO_UPSTREAM, _EMPTY_TILES),
     _suspect(_NO_UPSTREAM, _UNREDUCED),
+    _suspect(_NO_UPSTREAM, _REDUCED_EARLY),
+    _suspect(_NO_UPSTREAM, _FIRST_MICROBATCH),
     _suspect(_EMPTY_TILES, _UNREDUCED),
     _suspect(_NO_UPSTREAM, _EMPTY_TILES, _UNREDUCED),
     _suspect(_NO_LOSS_SCALE, _EMPTY_TILES),
