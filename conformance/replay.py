@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from gradoracle.backends.deepspeed.settings import CONFIG_VARIANT, configured_spec
 from gradoracle.backends.loading import backend_names
 from gradoracle.cases.case import option_trait
 from gradoracle.cases.counterexample import Counterexample
@@ -32,6 +33,8 @@ def replay(path: Path, specs: Sequence[str], timeout: float) -> Result:
             f"{path} is for the backend {cell.backend!r}, which is not registered; "
             "add --backend FILE.py:OBJECT or --backend MODULE:OBJECT"
         )
+    if not specs and cell.variant == CONFIG_VARIANT:
+        specs = [configured_spec(cell.backend)]
     selection = Selection(
         backends=tuple(specs) or (cell.backend,),
         world_sizes=(cell.world_size,),

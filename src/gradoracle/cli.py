@@ -172,6 +172,20 @@ def gate(
     raise typer.Exit(comparison.exit_status)
 
 
+@app.command("check-config")
+def check_config_(
+    file: Annotated[Path, Argument(help="A DeepSpeed JSON or Accelerate YAML file.")],
+    out: Out = Path(DEFAULT_OUT),
+    examples: Annotated[int | None, Option(help="Cases per cell, in place of 16.")] = None,
+    seed: Annotated[int, Option(help="Another seed gives other cases.")] = 0,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Check your own config. Exits 1 if it alone triggers a fault, known or not."""
+    from gradoracle.configs.check import check_config
+
+    raise typer.Exit(check_config(file, out, examples=examples, seed=seed, timeout=timeout))
+
+
 def main() -> None:
     # In an ASCII locale, a sign such as × must not turn a verdict into a crash.
     if isinstance(sys.stdout, io.TextIOWrapper):

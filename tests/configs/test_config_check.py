@@ -42,6 +42,7 @@ def test_cases_hold_the_settings_and_need_no_unusual_code():
     assert {(c.limit, c.microbatches, c.options["overlap_comm"]) for c in cases} == {(0.3, 5, True)}
     assert {"over-limit" in case.traits for case in cases} == {False, True}
     assert not any(c.traits & {"unused-parameter", "inspected", "non-finite"} for c in cases)
+    assert not any(case.shapes in (((1,),), ((2,),)) for case in cases)
 
 
 def test_float16_cases_overflow_and_let_the_scale_grow():

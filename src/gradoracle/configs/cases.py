@@ -5,6 +5,7 @@ is the config's alone.
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,9 @@ def cases_for(setup: Setup, space: Space) -> st.SearchStrategy[Case]:
     space = replace(space, choices={**space.choices, "unused": ("never",)}, options=setup.options)
     if setup.property_id == LOADER:
         return loader_cases(space).map(lambda c: replace(c, inner_loop=None, abandon_after=None))
-    return _steps(setup, space) if setup.property_id == STEP else _windows(setup, space)
+    steps: st.SearchStrategy[StepsCase]
+    steps = _steps(setup, space) if setup.property_id == STEP else _windows(setup, space)
+    return steps.filter(_fills_every_rank)
 
 
 def refit(case: Case, setup: Setup) -> Case | None:
@@ -69,6 +72,15 @@ def _windows(draw: st.DrawFn, setup: Setup, space: Space) -> AccumulationCase:
     size = min(1.0, 8 / setup.loss_scale)
     steps = draw_steps(draw, space, size, setup.loss_scale, pick(draw, setup.microbatches))
     return AccumulationCase(**vars(steps), **_formats(setup))
+
+
+def _fills_every_rank(case: StepsCase) -> bool:
+    """ZeRO cuts a group into partitions of even size. Only a tiny model leaves one empty."""
+    sizes: Counter[int] = Counter()
+    for group, shape in zip(case.groups, case.shapes, strict=True):
+        sizes[group] += math.prod(shape)
+    ranks = case.world_size
+    return all(size > 2 * math.ceil(size / (2 * ranks)) * (ranks - 1) for size in sizes.values())
 
 
 def _formats(setup: Setup) -> dict[str, Any]:
