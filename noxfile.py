@@ -325,5 +325,7 @@ def _output(session: nox.Session, python: str, code: str) -> str:
 def _module(session: nox.Session, python: str, *arguments: str | Path, **options: Any) -> None:
     # As if activated: DeepSpeed looks for ninja on PATH when it builds a kernel.
     folders = [str(Path(each).parent) for each in (python, BASE.python)]
-    env = {"PATH": os.pathsep.join([*folders, os.environ["PATH"]]), **options.pop("env", {})}
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
+    # Nothing was compiled on install, so without a cache each process would compile torch anew.
+    env = {"PATH": path, "PYTHONDONTWRITEBYTECODE": None, **options.pop("env", {})}
     session.run(python, "-m", *map(str, arguments), env=env, external=True, **options)

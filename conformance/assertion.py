@@ -54,7 +54,7 @@ def assert_conforms(
     require_case_and_context(function, operation)
     failures = []
     for subject in _core_subjects(variant, dtype, 1, device):
-        cases = examples or max(1, round(_PROFILE.cases["light"] * subject.checks.effort))
+        cases = examples or _PROFILE.cases_for(variant, subject.checks)
         budget = Budget(cases, examples is None, _PROFILE.shrink_seconds)
         search = Search(subject, Examiner(subject, _ThisProcess(variant, device)), budget)
         search.explore(seed)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gradoracle.cases import Variant
+from gradoracle.conformance.properties import Property
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -10,6 +13,9 @@ class Profile:
     cases: Mapping[str, int]
     """For each cell, by the variant's cost."""
     shrink_seconds: float
+
+    def cases_for(self, variant: Variant, checks: Property) -> int:
+        return max(1, round(self.cases[variant.cost] * checks.effort))
 
 
 PROFILES = {

@@ -201,4 +201,5 @@ class Recorder:
 
 
 def is_cell(nodeid: str) -> bool:
-    return "::test_cell[" in nodeid
+    # pytest makes up one skipped item where there is no cell at all.
+    return "::test_cell[" in nodeid and not nodeid.endswith("[NOTSET]")

@@ -49,6 +49,10 @@ class Rounding:
         """A tensor that is written in a format: rounded once, with gradual underflow."""
         return values
 
+    def converted(self, values: Array, role: str) -> Array:
+        """A stored tensor that is copied into another format. Only a coarser one rounds it."""
+        return values
+
     def summed(self, total: Array, magnitude: Array, terms: int, role: str = "accumulate") -> Array:
         """A sum of `terms` values, added in any order, whose sizes add up to `magnitude`."""
         return total
@@ -112,6 +116,10 @@ class Perturbed(Rounding):
     def stored(self, values: Array, role: str = "store") -> Array:
         underflow = self._formats[role].smallest_subnormal / 2 * (values != 0)
         return self._move(values, np.maximum(np.abs(values) * self._roundoff(role), underflow))
+
+    def converted(self, values: Array, role: str) -> Array:
+        coarser = self._formats[role].precision < self._formats["store"].precision
+        return self.stored(values, role) if coarser else values
 
     def summed(self, total: Array, magnitude: Array, terms: int, role: str = "accumulate") -> Array:
         if terms < 2:

@@ -88,7 +88,7 @@ class Accumulator:
         smallest = float(np.abs(scaled[scaled != 0]).min(initial=1))
         if not (is_power_of_two(self._factor) and rounding.holds_exactly(0, smallest, "store")):
             scaled = rounding.stored(rounding.rounded(scaled))
-        self._local.append(scaled)
+        self._local.append(rounding.converted(scaled, self._gradient_role))
 
     def sync(self) -> Array:
         """Average over ranks, and return what they all hold: [P]."""

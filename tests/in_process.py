@@ -1,9 +1,11 @@
-"""Put a plain function through a property's strategy and verdict, without ranks."""
+"""Put an implementation through a property's strategy and verdict, without ranks."""
 
+from functools import cache
 from itertools import islice
 
 import numpy as np
 
+from benchmarks.cells import BenchCell
 from gradoracle.cases import Observation, Variant
 from gradoracle.conformance.generation import Generator
 from gradoracle.conformance.properties import all_properties
@@ -19,16 +21,12 @@ def cases_of(property_id, count, dtype="float32", world_size=1, seed="0", **fact
     return [drawn.case for drawn in islice(Generator(checks.cases(space), seed, count), count)]
 
 
-def verdicts(property_id, implementation, count, dtype="float32", world_size=1, **facts):
-    """`implementation(case)` returns one rank's outputs, or a list with each rank's."""
-    judge = all_properties()[property_id].judge(variant_for(property_id, **facts), dtype)
-    for case in cases_of(property_id, count, dtype, world_size, **facts):
-        with np.errstate(all="ignore"):
-            returned = implementation(case)
-        yield case, judge(case, observations(returned, world_size))
+def judge_of(property_id, dtype, **facts):
+    return all_properties()[property_id].judge(variant_for(property_id, **facts), dtype)
 
 
 def observations(returned, world_size=1):
+    """`returned` is one rank's outputs, or a list with each rank's."""
     ranks = returned if isinstance(returned, list) else [returned] * world_size
     return [
         Observation({name: None if v is None else np.asarray(v) for name, v in outputs.items()})
@@ -36,7 +34,18 @@ def observations(returned, world_size=1):
     ]
 
 
-def signatures(property_id, implementation, count, *arguments, **facts):
-    """Every description of every first mismatch."""
-    found = verdicts(property_id, implementation, count, *arguments, **facts)
-    return {s for _, verdict in found for m in verdict.mismatches[:1] for s in m.signatures}
+@cache
+def bench_cases(cell, count=30):
+    """Cases that the cell's implementation in `benchmarks` can run."""
+    limits = cell.subject.variant.limits
+    return cases_of(cell.property_id, count, cell.dtype, cell.world_size, limits=limits)
+
+
+def signatures(verdict):
+    return {signature for mismatch in verdict.mismatches for signature in mismatch.signatures}
+
+
+def shows(signature, fault, property_id, dtype="float32", world_size=1, count=30):
+    """Whether a planted fault gives this signature on some case."""
+    cell = BenchCell(property_id, dtype, world_size)
+    return any(signature in signatures(cell.verdict(c, fault)) for c in bench_cases(cell, count))

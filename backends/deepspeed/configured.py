@@ -36,7 +36,7 @@ _REFUSALS = (
 )
 
 
-class _SgdAsFusedAdam(deepspeed.ops.adam.FusedAdam):  # type: ignore[misc,name-defined]
+class _SgdAsFusedAdam(deepspeed.ops.adam.FusedAdam):  # type: ignore[misc]
     """Stage 0 picks its 16-bit wrapper by this type. The step is SGD's, which hides no factor."""
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:

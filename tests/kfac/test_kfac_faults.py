@@ -1,4 +1,4 @@
-"""A correct implementation passes, and one with a planted fault does not."""
+"""Planted faults are caught, and in the stage that has them."""
 
 from dataclasses import replace
 
@@ -7,7 +7,6 @@ import pytest
 
 from gradoracle.cases import Facts
 from gradoracle.cases.kfac_steps import Hyperparameters, Schedule
-from gradoracle.names import DTYPES
 from gradoracle.oracle.kfac_curvature import estimates_of, expect_curvature
 from gradoracle.oracle.kfac_settings import is_valid
 from gradoracle.oracle.rounding import EXACT
@@ -19,14 +18,6 @@ def wrong_quantities(verdict):
     return {mismatch.quantity for mismatch in verdict.mismatches}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("name", "ranks"), [("first-step", 1), ("steps", 2)])
-def test_an_independent_implementation_conforms(name, ranks, dtype):
-    verdicts = [verdict_of(name, c, *run_steps(c)) for c in cases_of(name, dtype, ranks, 15)]
-    assert [mismatch for verdict in verdicts for mismatch in verdict.mismatches] == []
-    assert sum(verdict.weak for verdict in verdicts) <= 1
-
-
 def test_without_witnesses_the_gradient_is_judged_from_the_oracles_own_factors():
     hidden = {"unobserved": dict.fromkeys(("A", "G", "plain"), "not exposed")}
 
@@ -34,29 +25,30 @@ def test_without_witnesses_the_gradient_is_judged_from_the_oracles_own_factors()
         verdicts = (verdict_of("steps", c, run_steps(c, fault)[0], **hidden) for c in cases)
         return set().union(*map(wrong_quantities, verdicts))
 
-    cases = cases_of("steps", "float32", 2, 15)
+    cases = cases_of("steps", "float32", 2, 15, runnable=True)
     assert failures(None) == set()
-    assert failures("rank 0 alone") == {"grad"}
+    assert failures("factors are rank 0's alone") == {"grad"}
 
 
 @pytest.mark.parametrize(
     ("fault", "quantity"),
     [
-        ("counts eval", "A"),
-        ("rank 0 alone", "A"),
-        ("factors never stale", "A"),
-        ("schedule ignored", "A"),
-        ("loss scale kept", "G"),
-        ("inverses never stale", "grad"),
-        ("damping never stale", "grad"),
-        ("resume keeps the old inverses", "grad"),
-        ("factored damping", "grad"),
-        ("lr not squared", "grad"),
+        ("eval passes count", "A"),
+        ("factors are rank 0's alone", "A"),
+        ("factors are never stale", "A"),
+        ("the decay is stale", "A"),
+        ("G keeps the loss scale", "G"),
+        ("inverses are never stale", "grad"),
+        ("the damping is never stale", "grad"),
+        ("a resume keeps the old inverses", "grad"),
+        ("eigen damping is factored", "grad"),
+        ("the KL clip's rate is not squared", "grad"),
     ],
 )
 def test_a_planted_fault_is_found_within_the_quick_budget(fault, quantity):
     verdicts = (
-        verdict_of("steps", c, *run_steps(c, fault)) for c in cases_of("steps", "float32", 2, 75)
+        verdict_of("steps", c, *run_steps(c, fault))
+        for c in cases_of("steps", "float32", 2, 75, runnable=True)
     )
     assert any(quantity in wrong_quantities(verdict) for verdict in verdicts)
 
@@ -65,12 +57,12 @@ def test_a_planted_fault_is_found_within_the_quick_budget(fault, quantity):
 def test_a_factor_a_thousandth_off_fails_where_the_damping_hides_it(side):
     hyper = Hyperparameters(damping=Schedule((2.0**40,)))
     outcomes = []
-    for drawn in cases_of("first-step"):
+    for drawn in cases_of("first-step", runnable=True):
         case = replace(drawn, hyperparameters=hyper, factor_dtype=None, inverse_dtype="float32")
-        outputs, _ = run_steps(case, f"{side} 0.1% off")
+        outputs, _ = run_steps(case, f"{side} is 0.1% high")
         right, _ = run_steps(case)
         # A new estimate that is tiny beside the identity leaves no trace in float32.
-        if (outputs[f"{side}/step0/l0"] - right[f"{side}/step0/l0"]).abs().max() > 1e-5:
+        if np.abs(outputs[f"{side}/step0/l0"] - right[f"{side}/step0/l0"]).max() > 1e-5:
             outcomes.append(wrong_quantities(verdict_of("first-step", case, outputs)))
     assert len(outcomes) > 15
     assert all(outcome == {side} for outcome in outcomes)
@@ -78,7 +70,7 @@ def test_a_factor_a_thousandth_off_fails_where_the_damping_hides_it(side):
 
 @pytest.mark.parametrize("side", "AG")
 def test_any_running_factor_a_thousandth_off_fails_in_float32(side):
-    for case in cases_of("steps", "float32", 2, 15):
+    for case in cases_of("steps", "float32", 2, 15, runnable=True):
         if case.factor_dtype in (None, "float32"):
             outputs, _ = run_steps(case)
             name = f"{side}/step0/l{min(case.treated)}"

@@ -1,60 +1,38 @@
-"""Correct tiled code passes every property, and each faulty one is caught and named."""
+"""Faulty tiled code is caught and named."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from in_process import signatures
 from tiling.reference import cases_of, checks_of, observe, verdict_of
 
 from gradoracle.backends.library import builtin_deviation_files
 from gradoracle.cases import Observation
-from gradoracle.names import DTYPES
 from gradoracle.verdict.deviations import read_deviations
-
-
-def signatures(verdict):
-    return {signature for mismatch in verdict.mismatches for signature in mismatch.signatures}
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("name", "ranks", "count"),
-    [("mlp", 1, 20), ("loss", 1, 20), ("dropout", 1, 8), ("mlp-step", 2, 20), ("loss-step", 3, 20)],
-)
-def test_correct_code_passes_and_most_cases_are_evidence(name, ranks, count, dtype):
-    cases = cases_of(name, dtype, ranks, count)
-    verdicts = [verdict_of(name, case, observe(case)) for case in cases]
-    assert [mismatch for verdict in verdicts for mismatch in verdict.mismatches] == []
-    assert sum(verdict.weak for verdict in verdicts) <= len(cases) / 3
-
-
-@pytest.mark.parametrize("name", ["long-mlp", "long-loss"])
-def test_correct_code_passes_on_long_sums_in_bfloat16(name):
-    for case in cases_of(name, "bfloat16", 1, 8):
-        assert verdict_of(name, case, observe(case)).mismatches == ()
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "ranks", "fault", "signature"),
     [
-        ("mlp", "bfloat16", 1, "dropped tile", "grad: dropped tile"),
-        ("mlp", "bfloat16", 1, "repeated tile", "grad: repeated tile"),
-        ("mlp", "float16", 1, "last tile only", "grad: last tile only"),
-        ("mlp", "float32", 1, "tiles swapped", "input_grad: wrong values"),
-        ("mlp", "float32", 1, "not averaged", "grad: times microbatches"),
-        ("mlp", "float64", 1, "slightly off", "grad: factor"),
-        ("mlp", "float16", 1, "slightly off", "grad: factor"),
-        ("mlp-step", "bfloat16", 2, "unreduced", "grad: unreduced"),
+        ("mlp", "bfloat16", 1, "the last tile is dropped", "grad: dropped tile"),
+        ("mlp", "bfloat16", 1, "the last tile is repeated", "grad: repeated tile"),
+        ("mlp", "float16", 1, "only the last tile counts", "grad: last tile only"),
+        ("mlp", "float32", 1, "tiles get their neighbours' gradients", "input_grad: wrong values"),
+        ("mlp", "float32", 1, "not divided by the microbatches", "grad: times microbatches"),
+        ("mlp", "float64", 1, "the backward is 64 roundoffs high", "grad: factor"),
+        ("mlp", "float16", 1, "the backward is 64 roundoffs high", "grad: factor"),
+        ("mlp-step", "bfloat16", 2, "never reduced", "grad: unreduced"),
         ("mlp-step", "bfloat16", 2, "summed over ranks", "grad: times ranks"),
-        ("mlp-step", "float16", 2, "loss not scaled", "grad: loss not scaled"),
-        ("dropout", "float32", 1, "wrong mask reported", "output: wrong values"),
-        ("loss", "bfloat16", 1, "dropped tile", "head_grad: dropped tile"),
-        ("loss", "float32", 1, "repeated tile", "input_grad: repeated tile"),
-        ("loss", "bfloat16", 1, "mean of means", "input_grad: mean of means"),
-        ("loss", "float32", 1, "mean of means", "loss: mean of means"),
-        ("loss", "float32", 1, "mask ignored", "loss: wrong values"),
-        ("loss-step", "float32", 3, "unreduced", "head_grad: unreduced"),
-        ("long-loss", "bfloat16", 1, "narrow sum", "loss: narrow sum"),
+        ("mlp-step", "float16", 2, "the loss is not scaled", "grad: loss not scaled"),
+        ("dropout", "float32", 1, "another dropout mask is used", "output: wrong values"),
+        ("loss", "bfloat16", 1, "the last tile is dropped", "head_grad: dropped tile"),
+        ("loss", "float32", 1, "the last tile is repeated", "input_grad: repeated tile"),
+        ("loss", "bfloat16", 1, "a mean of tile means", "input_grad: mean of means"),
+        ("loss", "float32", 1, "a mean of tile means", "loss: mean of means"),
+        ("loss", "float32", 1, "the mask is ignored", "loss: wrong values"),
+        ("loss-step", "float32", 3, "never reduced", "head_grad: unreduced"),
+        ("long-loss", "bfloat16", 1, "tile losses are summed in the dtype", "loss: narrow sum"),
     ],
 )
 def test_a_fault_is_caught_and_named(name, dtype, ranks, fault, signature):
@@ -66,7 +44,7 @@ def test_a_declared_mean_of_tile_means_is_no_fault():
     cases = [case for case in cases_of("loss") if {"mean", "unequal-tiles"} <= case.traits]
     assert cases
     for case in cases:
-        seen = observe(case, "mean of means")
+        seen = observe(case, "a mean of tile means")
         assert not verdict_of("loss", case, seen, conventions={"mean": "filled-tiles"}).mismatches
 
 

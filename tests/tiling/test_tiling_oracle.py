@@ -5,7 +5,8 @@ from dataclasses import replace
 import mpmath
 import numpy as np
 import pytest
-from tiling.reference import cases_of, observe, variant_for, verdict_of
+from in_process import variant_for
+from tiling.reference import cases_of, observe, verdict_of
 
 from gradoracle.cases import Facts
 from gradoracle.cases.tiling import TILED_LOSS, Block, Dense, LossCase, MlpCase
@@ -14,7 +15,7 @@ from gradoracle.oracle.rounding import EXACT
 from gradoracle.oracle.tiling import expect_loss, expect_mlp
 from gradoracle.oracle.tiling_network import activate, cross_entropy
 
-DEFAULTS = TILED_LOSS.conventions_of(variant_for("loss"))
+DEFAULTS = TILED_LOSS.conventions_of(variant_for("tiling/loss"))
 ONE = Dense(weight=np.ones((1, 1)))
 
 

@@ -20,6 +20,7 @@ class Verdict:
     weak: bool = False
     """Zeros would have passed, so a pass is no evidence."""
     worst_ratio: float = 0.0
+    expected: Mapping[str, Expectation] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class Judge:
                 found.extend(_disagreements(name, observations))
             mismatches += found
         mismatches.extend(_unexpected(everything, observations))
-        return Verdict(tuple(mismatches), self._is_weak(expected), worst)
+        return Verdict(tuple(mismatches), self._is_weak(expected), worst, expected)
 
     def _malformed(
         self, case: Case, name: str, outputs: Mapping[str, Any], target: Target

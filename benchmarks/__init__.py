@@ -1,0 +1,1 @@
+"""Measurements of gradoracle itself. docs/evidence.md has their methods and figures."""

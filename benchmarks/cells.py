@@ -1,0 +1,123 @@
+"""Put an implementation through a property's own search and verdict, in this process."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from multiprocessing import get_context
+from typing import TypeVar
+
+import numpy as np
+import torch
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from benchmarks.implementations import IMPLEMENTATIONS
+from benchmarks.machine import Machine, Style
+from gradoracle.backends.loading import Loaded
+from gradoracle.cases import Case, Observation, Variant
+from gradoracle.conformance.plan import subjects
+from gradoracle.conformance.profiles import PROFILES
+from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.search import Budget, Search
+from gradoracle.conformance.trial import Examiner, Ranks, Subject, Trial
+from gradoracle.verdict.judge import Judge, Verdict
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class BenchCell:
+    property_id: str
+    dtype: str
+    world_size: int = 1
+
+    @property
+    def family(self) -> str:
+        return self.property_id.partition("/")[0]
+
+    @property
+    def subject(self) -> Subject:
+        return _subject(self)
+
+    @property
+    def judge(self) -> Judge:
+        return self.subject.checks.judge(self.subject.variant, self.subject.cell.dtype)
+
+    @property
+    def quick_budget(self) -> int:
+        return PROFILES["quick"].cases_for(self.subject.variant, self.subject.checks)
+
+    def observe(
+        self, case: Case, fault: str | None = None, style: Style | None = None
+    ) -> list[Observation]:
+        machine = Machine(self.dtype, style or Style(), fault)
+        with np.errstate(all="ignore"):
+            return IMPLEMENTATIONS[self.property_id].run(case, machine)
+
+    def verdict(self, case: Case, fault: str | None = None, style: Style | None = None) -> Verdict:
+        return self.judge(case, self.observe(case, fault, style))
+
+    def quick_trials(self, seed: int) -> list[Trial]:
+        """The cases of the quick profile, on correct code. Until one fails, all code gets these."""
+        examine = _Recording(self.subject, self)
+        search = Search(self.subject, examine, Budget(self.quick_budget, True, 0))
+        search.explore(seed)
+        for group in search.tally.groups:
+            problem = f"{group.mismatch.output} {group.mismatch.message} on {group.case.describe()}"
+            raise AssertionError(f"{self} fails with no fault: {problem}")
+        return examine.trials
+
+    def run(self, spec: str, variant: int, world_size: int, case: Case) -> list[Observation]:
+        """With `restart`, it stands in for a pool of ranks."""
+        return self.observe(case)
+
+    def restart(self) -> None:
+        pass
+
+
+def cells_of(property_id: str, world_sizes: Iterable[int] | None = None) -> Iterator[BenchCell]:
+    sizes = world_sizes or PROFILES["quick"].world_sizes
+    for world_size in sizes if IMPLEMENTATIONS[property_id].distributed else (1,):
+        for dtype in all_properties()[property_id].dtypes:
+            yield BenchCell(property_id, dtype, world_size)
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(cores, get_context("fork"), _settle, (scratch,)) as pool,
+    ):
+        yield from pool.map(work, items)
+
+
+@cache
+def _subject(cell: BenchCell) -> Subject:
+    implementation, checks = IMPLEMENTATIONS[cell.property_id], all_properties()[cell.property_id]
+    variant = Variant(
+        name="bench",
+        operation=checks.operation.name,
+        max_ranks=None,
+        limits=implementation.limits,
+        cost=implementation.cost,
+    )
+    every = subjects("", Loaded("bench", "0", (variant,)), cell.world_size, "cpu")
+    return next(s for s in every if s.checks is checks and s.cell.dtype == cell.dtype)
+
+
+def _settle(scratch: str) -> None:
+    torch.set_num_threads(1)
+    set_hypothesis_home_dir(scratch)
+
+
+class _Recording(Examiner):
+    def __init__(self, subject: Subject, ranks: Ranks) -> None:
+        super().__init__(subject, ranks)
+        self.trials: list[Trial] = []
+
+    def __call__(self, case: Case, *, fresh: bool = False) -> Trial:
+        self.trials.append(super().__call__(case, fresh=fresh))
+        return self.trials[-1]

@@ -1,0 +1,61 @@
+"""Implementations that share no code with the oracles. A `Machine` gives each a style or a fault.
+
+They compute every rank in one process. They exist to measure the suite, and check no library.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.implementations import (
+    accumulation,
+    clipping,
+    kfac,
+    optimizers,
+    projection,
+    sketches,
+    tiling,
+)
+from benchmarks.machine import Machine
+from gradoracle.cases import Observation, Only
+from gradoracle.cases.facts import Cost
+
+
+@dataclass(frozen=True)
+class Implementation:
+    run: Callable[[Any, Machine], list[Observation]]
+    cost: Cost = "light"
+    """As most real backends declare for this property, so that it gets as few cases as they do."""
+    distributed: bool = False
+    limits: Mapping[str, Only] = field(default_factory=dict)
+
+
+_LINEAR = {"layer": Only(("linear",), "it forms no patches")}
+_UNGROUPED = {"grouped": Only((False,), "it knows no channel groups")}
+
+IMPLEMENTATIONS = {
+    "projection/per-example": Implementation(projection.per_example, limits=_LINEAR),
+    "projection/sketch": Implementation(sketches.sketches, limits=_LINEAR),
+    "projection/matrices": Implementation(projection.matrices, "medium"),
+    "normalization/sketch": Implementation(sketches.sketches),
+    "normalization/adam": Implementation(optimizers.adam, distributed=True),
+    "normalization/adafactor": Implementation(optimizers.adafactor),
+    "normalization/muon": Implementation(optimizers.muon),
+    "tiling/mlp": Implementation(tiling.tiled),
+    "tiling/long-mlp": Implementation(tiling.tiled),
+    "tiling/dropout": Implementation(tiling.tiled),
+    "tiling/mlp-step": Implementation(tiling.tiled, "medium", distributed=True),
+    "tiling/loss": Implementation(tiling.tiled),
+    "tiling/long-loss": Implementation(tiling.tiled),
+    "tiling/loss-step": Implementation(tiling.tiled, "medium", distributed=True),
+    "clipping/global-norm": Implementation(clipping.by_norm),
+    "clipping/by-value": Implementation(clipping.by_value),
+    "clipping/step": Implementation(clipping.steps, "medium", distributed=True),
+    "clipping/edited-step": Implementation(clipping.steps, "medium", distributed=True),
+    "clipping/per-example": Implementation(clipping.per_example, limits=_LINEAR),
+    "kfac/first-step": Implementation(kfac.steps, limits=_UNGROUPED),
+    "kfac/steps": Implementation(kfac.steps, distributed=True, limits=_UNGROUPED),
+    "accumulation/window": Implementation(accumulation.windows, "medium", distributed=True),
+    "accumulation/loader": Implementation(accumulation.loader, "medium", distributed=True),
+    "accumulation/token-mean": Implementation(accumulation.token_mean, "medium", distributed=True),
+}

@@ -1,0 +1,4 @@
+import torch
+
+# On tensors this small, more threads only spin.
+torch.set_num_threads(1)
