@@ -1,6 +1,6 @@
 """The planted faults. A fault's name switches it on in the implementations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -24,6 +24,7 @@ class Fault:
     kind: Kind
     subtle: str = ""
     """The two conditions that it needs at once, or its width."""
+    held_out: bool = field(default=False, kw_only=True)
 
     @property
     def family(self) -> str:
@@ -111,4 +112,71 @@ _ROWS: dict[str, list[_Row]] = {
     ],
 }
 
-FAULTS = tuple(Fault(property_id, *row) for property_id, rows in _ROWS.items() for row in rows)
+# Written after the strategies were tuned on those above, and aimed at their corners.
+_HELD_OUT: dict[str, list[_Row]] = {
+    "projection/per-example": [
+        ("positions after the 16th are lost", Kind.LOST),
+        ("a second call overwrites the bias", Kind.STALE, "two calls, and a bias"),
+    ],
+    "projection/sketch": [
+        ("equal sides swap their matrices", Kind.AXIS, "two sides, and a square gradient"),
+        ("a flat sketch keeps three blocks", Kind.LOST, "flat, and four layers or heads"),
+        ("a token's bias is averaged over the sequence", Kind.DENOMINATOR, "per token, and a bias"),
+    ],
+    "normalization/sketch": [
+        ("every head gets the first one's bias moments", Kind.AXIS, "heads, and a bias")
+    ],
+    "normalization/adam": [
+        ("maximize negates the decay too", Kind.ORDER, "maximize, and coupled decay"),
+        ("the correction stops at step 6", Kind.STALE),
+        ("a zero gradient leaves the second moment alone", Kind.STALE),
+    ],
+    "normalization/adafactor": [
+        ("decay uses the relative step", Kind.FORMULA, "decay, and a rate over 1/√t")
+    ],
+    "tiling/mlp": [
+        ("a ninth tile skips the gate", Kind.LOST, "nine tiles, and a gate"),
+        ("a frozen layer's bias keeps one pass", Kind.LOST, "a frozen weight, and accumulation"),
+    ],
+    "tiling/mlp-step": [
+        ("a last tile of one token in a batch is dropped", Kind.LOST, "a batch, and such a tile")
+    ],
+    "tiling/loss": [
+        ("a weighted mean is divided by the count", Kind.DENOMINATOR, "a mean, and class weights"),
+        ("a masked pass leaves its scale to the next", Kind.STALE, "no labels, then another pass"),
+    ],
+    "clipping/global-norm": [
+        ("the norm drops the tail after whole blocks of 256", Kind.LOST),
+        ("a norm within 0.5% of the limit is left alone", Kind.FORMULA),
+    ],
+    "clipping/step": [
+        ("a NaN after the first step is no overflow", Kind.ORDER, "a NaN, and a later step"),
+        ("the inf-norms of groups are added", Kind.FORMULA, "the inf-norm, and several groups"),
+    ],
+    "clipping/per-example": [
+        ("a fourth tensor gets the third's limit", Kind.AXIS, "per layer, and four tensors")
+    ],
+    "kfac/steps": [
+        ("the KL clip scales skipped layers", Kind.ORDER, "an active clip, and a skipped layer"),
+        ("a reset keeps G's passes", Kind.STALE),
+        ("G is unscaled by the first step's scale", Kind.STALE, "a scale that moves, when due"),
+        ("inverses wait for new factors", Kind.ORDER, "inverses that are due, and factors not"),
+        ("a third microbatch has half the weight", Kind.DENOMINATOR),
+    ],
+    "accumulation/window": [
+        ("the odd element of a long tensor is not reduced", Kind.SYNC, "long, and uneven shards"),
+        ("a sixth microbatch repeats the fifth", Kind.STALE),
+        ("a third group is not scheduled", Kind.STALE, "three groups, and a schedule"),
+    ],
+    "accumulation/loader": [
+        ("the count of batches carries into the next epoch", Kind.STALE, "a short window, epochs")
+    ],
+    "accumulation/token-mean": [("a microbatch with no targets counts one", Kind.DENOMINATOR)],
+}
+
+FAULTS = tuple(
+    Fault(property_id, *row, held_out=table is _HELD_OUT)
+    for table in (_ROWS, _HELD_OUT)
+    for property_id, rows in table.items()
+    for row in rows
+)

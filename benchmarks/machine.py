@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from gradoracle.cases import FORMATS, Array, Observation
 
@@ -29,7 +29,7 @@ class Style:
 
 
 STYLES = tuple(
-    Style(order, *flags) for *flags, order in product(*[(False, True)] * 4, get_args(Order))
+    Style(order, *flags) for flags in product((False, True), repeat=4) for order in get_args(Order)
 )
 
 
@@ -86,7 +86,7 @@ class Machine:
         held = self.wide if self.style.wider else self.dtype
         return self.store(self.sum(np.stack([np.asarray(t) for t in tensors]), 0, held))
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    def matmul(self, left: NDArray[Any], right: NDArray[Any]) -> Array:
         return self.sum(left[..., :, :, None] * right[..., None, :, :], -2)
 
 

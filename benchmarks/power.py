@@ -5,6 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 
 import numpy as np
 
@@ -27,7 +28,8 @@ class Score:
 
     caught: dict[Fault, set[str]] = field(default_factory=dict)
     """The rules that catch each fault."""
-    smallest_scale: float = np.inf
+    scale_errors: list[float] = field(default_factory=list)
+    """The smallest that each case catches."""
 
 
 def score(job: tuple[BenchCell, int, Sequence[Fault]]) -> Score:
@@ -42,7 +44,8 @@ def score(job: tuple[BenchCell, int, Sequence[Fault]]) -> Score:
                 seen = cell.observe(case, fault.name)
                 if not _same(seen, correct):
                     rules |= fair & rejecting(cell.judge(case, seen), seen, cell.dtype)
-        result.smallest_scale = _smallest_scale(cell, verdict, correct[0], result.smallest_scale)
+        if (smallest := _smallest_scale(cell, verdict, correct[0])) < np.inf:
+            result.scale_errors.append(smallest)
     return result
 
 
@@ -54,19 +57,22 @@ def _same(first: Sequence[Observation], second: Sequence[Observation]) -> bool:
     return list(map(content, first)) == list(map(content, second))
 
 
-def _smallest_scale(cell: BenchCell, verdict: Verdict, seen: Observation, known: float) -> float:
+def _smallest_scale(cell: BenchCell, verdict: Verdict, seen: Observation) -> float:
     """The least factor on the main result that fails. Results with no allowance do not count."""
     held, evidence = FORMATS[cell.dtype], cell.subject.checks.evidence
-    for name, expectation in verdict.expected.items():
-        target = expectation.targets[0]
-        if quantity_of(name) not in evidence or not (target and target.allowance.any()):
-            continue
-        values = np.asarray(seen.outputs[name]).astype(np.float64)
-        for error in reversed([error for error in SCALE_ERRORS if error < known]):
-            if target.accepts(held.round(values * (1 + error * held.roundoff))):
-                break
-            known = error
-    return known
+    results = [
+        (target, np.asarray(seen.outputs[name]).astype(np.float64))
+        for name, expectation in verdict.expected.items()
+        if quantity_of(name) in (evidence or ("grad",))
+        and (target := expectation.targets[0])
+        and target.allowance.any()
+    ]
+
+    def fails(error: int) -> bool:
+        factor = 1 + error * held.roundoff
+        return not all(target.accepts(held.round(values * factor)) for target, values in results)
+
+    return next(filter(fails, SCALE_ERRORS), np.inf) if results else np.inf
 
 
 def main() -> int:
@@ -91,14 +97,19 @@ def main() -> int:
             for rule in rules:
                 seeds[fault, rule].add(seed)
         for key in (cell.family, cell.property_id):
-            scales[key, cell.dtype, seed].append(result.smallest_scale)
+            scales[key, cell.dtype, seed] += result.scale_errors
 
     def always(some: Sequence[Fault], rule: str) -> int:
         return sum(len(seeds[fault, rule]) == options.seeds for fault in some)
 
     def scale_on_every_seed(key: str, dtype: str) -> str:
         found = (min(scales[key, dtype, s], default=np.inf) for s in range(options.seeds))
-        return f"{max(found):.0f}".replace("inf", "")
+        every = [error for seed in range(options.seeds) for error in scales[key, dtype, seed]]
+        return f"{max(found):.0f} ({median_low(every):.0f})" if every else ""
+
+    def fault_row(fault: Fault) -> list[object]:
+        failing = " ".join(str(cells[fault, seed]) for seed in range(options.seeds))
+        return [fault.property_id, fault.name, *(len(seeds[fault, r]) for r in RULES), failing]
 
     print_table(
         "Seeds on which each fault is caught",
@@ -114,14 +125,15 @@ def main() -> int:
         ),
     )
     groups = {family: [f for f in faults if f.family == family] for family in FAMILIES}
-    groups |= {"subtle": [fault for fault in faults if fault.subtle], "all": faults}
+    groups["subtle"] = [fault for fault in faults if fault.subtle]
+    groups |= {"held out": [fault for fault in faults if fault.held_out], "all": faults}
     print_table(
         "Faults caught on every seed",
         ["", "Faults", *RULES],
         ([name, len(some), *(always(some, r) for r in RULES)] for name, some in groups.items()),
     )
     print_table(
-        "Smallest scale error caught on every seed, in roundoffs",
+        "Smallest scale error caught on every seed, in roundoffs (and by the median case)",
         ["", *DTYPES],
         (
             [key, *(scale_on_every_seed(key, dtype) for dtype in DTYPES)]

@@ -56,7 +56,12 @@ def linear_backward(
     terms = {} if layer.frozen else {"weight": Terms(upstream, inputs, sizes)}
     if layer.bias is not None:
         terms["bias"] = Terms(upstream, None, sizes)
-    return rounding.stored(rounding.matmul(upstream, layer.weight)), terms
+    gradient = rounding.matmul(upstream, layer.weight)
+    if sizes is not None:
+        # Each side's product may be rounded before the two meet, every column on its own.
+        apart = sizes @ np.abs(layer.weight)
+        gradient = rounding.summed(rounding.summed(gradient, apart, 2, "store"), apart, 2)
+    return rounding.stored(gradient), terms
 
 
 def activate(name: Activation, z: Array, rounding: Rounding = EXACT) -> tuple[Array, Array]:

@@ -55,6 +55,8 @@ def windows(case: AccumulationCase, machine: Machine) -> list[Observation]:
             for position, microbatch in enumerate(window):
                 place, last = f"step{step}/micro{position}", position == len(window) - 1
                 by_rank = [own[index] for own in microbatch]
+                if machine.has("a sixth microbatch repeats the fifth") and position == 5:
+                    by_rank = [own[index] for own in window[4]]
                 if not (
                     machine.has("the first of three is dropped") and position == 0 < len(window) - 2
                 ):
@@ -67,7 +69,10 @@ def windows(case: AccumulationCase, machine: Machine) -> list[Observation]:
                     record.show(f"{'synced' if syncs else 'local'}/{place}/p{index}", held)
                 if last:
                     rate = case.learning_rates[case.groups[index]]
-                    rate *= rate_multiplier(step * case.scheduled)
+                    follows = case.groups[index] < 2 or not machine.has(
+                        "a third group is not scheduled"
+                    )
+                    rate *= rate_multiplier(step * case.scheduled * follows)
                     weights = _descended(machine, weights, held, rate)
                 record.show(f"weight/{place}/p{index}", weights)
                 record.show(f"lr/{place}", rate_multiplier((step + last) * case.scheduled))
@@ -93,7 +98,8 @@ def loader(case: LoaderCase, machine: Machine) -> list[Observation]:
             if update:
                 rate = rate_multiplier(updates * case.scheduled)
                 weights = _descended(machine, weights, total.held, rate)
-                updates, seen = updates + 1, 0
+                carried = machine.has("the count of batches carries into the next epoch")
+                updates, seen = updates + 1, seen % case.microbatches * carried
                 total = Window(machine, shape, ranks, sees_local=True)
             record.show(f"updates/{place}", update)
             record.show(f"weight/{place}/p0", weights)
@@ -118,8 +124,10 @@ def token_mean(case: TokenCase, machine: Machine) -> list[Observation]:
             for (position, batch), row in zip(window, divisors, strict=True):
                 hidden = [table[case.tokens[own]] for own in batch]
                 logits = [machine.store(h @ w.T) for h, w in zip(hidden, weights, strict=True)]
-                for name, values in {"samples": batch, "hidden": hidden, "logits": logits}.items():
-                    record.witness(f"{name}/epoch{epoch}/batch{position}", list(values))
+                place = f"epoch{epoch}/batch{position}"
+                record.witness(f"samples/{place}", batch)
+                record.witness(f"hidden/{place}", hidden)
+                record.witness(f"logits/{place}", logits)
                 parts = zip(hidden, logits, batch, row, strict=True)
                 total.add([_head_gradient(case, machine, *part) for part in parts], 1, 1)
             total.sync()
@@ -160,6 +168,8 @@ def _token_divisors(case: TokenCase, machine: Machine, window: list[list[IntArra
     if machine.has("a mean of microbatch means"):
         return np.asarray(np.maximum(counts, 1.0) * len(window))
     totals = counts.sum(0)
+    if machine.has("a microbatch with no targets counts one"):
+        totals = np.maximum(counts, 1).sum(0)
     return np.broadcast_to(totals.mean() if case.average_across_ranks else totals, counts.shape)
 
 

@@ -30,7 +30,7 @@ def per_example(case: ExampleClipCase, machine: Machine) -> list[Observation]:
     gradients = []
     for layer in case.layers:
         a, g = (x.reshape(len(x), -1, x.shape[-1]) for x in (layer.inputs, layer.upstream))
-        gradients.append(machine.store(machine.matmul(g.swapaxes(1, 2), a.astype(np.float64))))
+        gradients.append(machine.store(machine.matmul(g.swapaxes(1, 2), a)))
         if getattr(layer, "bias", False):
             gradients.append(machine.store(machine.sum(g, 1)))
     divisor = (case.expected_batch_size or 1) * (1 if case.virtual_steps else case.passes)
@@ -40,6 +40,8 @@ def per_example(case: ExampleClipCase, machine: Machine) -> list[Observation]:
     for index, gradient in enumerate(gradients):
         together = [gradient] if case.per_layer else gradients
         limit = case.limits[index if case.per_layer else 0]
+        if machine.has("a fourth tensor gets the third's limit") and case.per_layer:
+            limit = case.limits[min(index, 2)]
         clipped = [
             _scaled(machine, own, _global_norm(machine, [g[n] for g in together], 2), limit)
             for n, own in enumerate(gradient)
@@ -68,6 +70,8 @@ def steps(case: ClippedStepsCase, machine: Machine) -> list[Observation]:
         for number, rank_state in enumerate(ranks):
             scaled = [total.held[number] for total in sums]
             checked = local[number] if machine.has("only the rank that overflows skips") else scaled
+            if machine.has("a NaN after the first step is no overflow") and step:
+                checked = [np.where(np.isnan(g), 0, g) for g in checked]
             rank_state.step(step, scaled, not all(np.isfinite(g).all() for g in checked))
     return [on_every_rank(rank.outputs)[0] for rank in ranks]
 
@@ -90,6 +94,10 @@ class _Rank:
                 self._show(f"edited/step{step}", gradients)
         measured = unedited if machine.has("the norm is taken before the edit") else gradients
         norm = _global_norm(machine, measured, case.norm_type)
+        if machine.has("the inf-norms of groups are added") and case.norm_type == math.inf:
+            pairs = list(zip(measured, case.groups, strict=True))
+            groups = ([g for g, own in pairs if own == group] for group in set(case.groups))
+            norm = machine.sum([_global_norm(machine, group, math.inf) for group in groups])
         self.outputs |= {f"norm/step{step}": norm, f"skipped/step{step}": skipped}
         if machine.has("clipped before unscaling"):
             norm = norm * case.loss_scale
@@ -129,6 +137,8 @@ def _global_norm(machine: Machine, gradients: Sequence[Array], norm_type: float)
 
 def _norm(machine: Machine, values: Array, norm_type: float) -> Array:
     sizes = np.abs(values)
+    if machine.has("the norm drops the tail after whole blocks of 256") and len(sizes) > 256:
+        sizes = sizes[: len(sizes) // 256 * 256]
     if norm_type == math.inf:
         return np.asarray(sizes.max(initial=0))
     held = "bfloat16" if machine.has("bfloat16 norms are summed in bfloat16") else None
@@ -138,7 +148,8 @@ def _norm(machine: Machine, values: Array, norm_type: float) -> Array:
 
 def _scaled(machine: Machine, gradient: Array, norm: Array, limit: float) -> Array:
     padded = machine.register(norm + (1e-8 if machine.has("epsilon is 1e-8") else 1e-6))
-    if padded <= limit and not machine.has("the factor is not clamped to 1"):
+    slack = 1.005 if machine.has("a norm within 0.5% of the limit is left alone") else 1
+    if padded <= limit * slack and not machine.has("the factor is not clamped to 1"):
         return gradient
     factor = machine.temporary(machine.divide(limit, padded))
     return machine.store(gradient * factor * machine.drift("the factor is 32 roundoffs high"))

@@ -57,7 +57,10 @@ class _Program:
             self.factors = {}
         if hyper.factor_interval.is_due(t) or machine.has("factors are never stale"):
             self._update_factors(t, step)
-        if hyper.inverse_interval.is_due(t) or machine.has("inverses are never stale"):
+        due = hyper.inverse_interval.is_due(t)
+        if machine.has("inverses wait for new factors"):
+            due = due and hyper.factor_interval.is_due(t)
+        if due or machine.has("inverses are never stale"):
             self.decomposed, self.old_damping = dict(self.factors), hyper.damping.at(t)
         plain = [self._gradient(index, step) for index in range(len(case.layers))]
         live = case.method == "eigen" or machine.has("the damping is never stale")
@@ -70,6 +73,8 @@ class _Program:
         for index, gradient in enumerate(plain):
             self.stages[f"plain/step{t}/l{index}"] = gradient
             result = scale * solved[index] if index in solved else gradient
+            if machine.has("the KL clip scales skipped layers") and index not in solved:
+                result = scale * gradient
             self.results[f"grad/step{t}/l{index}"] = machine.typed(result)
 
     def _update_factors(self, t: int, step: Step) -> None:
@@ -81,6 +86,11 @@ class _Program:
         for index in self.case.treated:
             for side, rows in zip("AG", self.rows[index], strict=True):
                 new = _mean_moment(machine, rows, passes)
+                if machine.has("a reset keeps G's passes") and side == "G":
+                    trained = [one for one in step.passes if one.action == "train"]
+                    new = _mean_moment(machine, rows, trained)
+                if machine.has("G is unscaled by the first step's scale") and side == "G":
+                    new = new * (step.loss_scale / self.case.steps[0].loss_scale) ** 2
                 if machine.has(f"{side} is 0.1% high"):
                     new = new * 1.001
                 if machine.has("G keeps the loss scale") and side == "G":
@@ -137,5 +147,7 @@ def _mean_moment(machine: Machine, rows: Array, passes: list[Pass]) -> Array:
 
     ranks = slice(1 if machine.has("factors are rank 0's alone") else None)
     table = [[moment(ends) for ends in one.examples[ranks]] for one in passes]
+    if machine.has("a third microbatch has half the weight") and len(table) == 3:
+        table = table[:2] * 2 + table[2:]
     lines = table if machine.style.other_split else map(list, zip(*table, strict=True))
     return mean([mean(line) for line in lines])

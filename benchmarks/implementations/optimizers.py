@@ -81,9 +81,12 @@ def _adam(case: AdamCase, group: AdamGroup, step: _Step) -> State:
         rate = 1 if machine.has("decay ignores the learning rate") else lr
         weight = keep(weight * machine.register(1 - rate * group.weight_decay))
     else:
-        g = keep(g + machine.register(group.weight_decay * weight))
+        sign = -1 if case.maximize and machine.has("maximize negates the decay too") else 1
+        g = keep(g + machine.register(sign * group.weight_decay * weight))
     first = step.running("first_moment", g, 1 - beta1)
     second = step.running("second_moment", machine.register(g * g), 1 - beta2)
+    if machine.has("a zero gradient leaves the second moment alone"):
+        second = np.where(g == 0, step.state.get("second_moment", 0), second)
     state = {"first_moment": first, "second_moment": second}
     if case.amsgrad:
         state["largest_moment"] = np.maximum(step.state.get("largest_moment", 0), second)
@@ -93,7 +96,8 @@ def _adam(case: AdamCase, group: AdamGroup, step: _Step) -> State:
     divisor = keep(keep(machine.divide(keep(np.sqrt(second)), correction)) + group.epsilon)
     if machine.has("epsilon comes before the correction"):
         divisor = (np.sqrt(second) + group.epsilon) / correction
-    size = machine.register(lr / (1 - beta1**step.count))
+    count = min(step.count, 6) if machine.has("the correction stops at step 6") else step.count
+    size = machine.register(lr / (1 - beta1**count))
     change = keep(size * keep(machine.divide(first, divisor)))
     return state | {"weight": machine.store(weight - change)}
 
@@ -124,7 +128,8 @@ def _adafactor(group: AdafactorGroup, step: _Step) -> State:
         update = update / max(1, root_mean_square(update) / group.clip)
     rate = lr if machine.has("no relative step") else min(lr, step.count**-0.5)
     size = max(group.least_scale, root_mean_square(weight)) * rate
-    decayed = keep(weight * (1 - lr * group.weight_decay))
+    decay_rate = rate if machine.has("decay uses the relative step") else lr
+    decayed = keep(weight * (1 - decay_rate * group.weight_decay))
     return state | {"weight": machine.store(decayed - keep(size * update))}
 
 

@@ -17,7 +17,9 @@ def per_example(case: PerExampleCase, machine: Machine) -> list[Observation]:
         a, g = (x.reshape(len(x), -1, x.shape[-1]) for x in (layer.inputs, layer.upstream))
         if machine.has("examples are mispaired"):
             a = a[::-1]
-        weight = machine.matmul(g.swapaxes(1, 2), a.astype(np.float64))
+        if machine.has("positions after the 16th are lost"):
+            a, g = a[:, :16], g[:, :16]
+        weight = machine.matmul(g.swapaxes(1, 2), a)
         square = weight.shape[1] == weight.shape[2]
         if case.transposed and not (square and machine.has("a square weight is not transposed")):
             weight = weight.swapaxes(1, 2)
@@ -26,7 +28,8 @@ def per_example(case: PerExampleCase, machine: Machine) -> list[Observation]:
             calls.setdefault(f"l{index}/bias", []).append(machine.sum(g, 1))
     outputs = {}
     for name, parts in calls.items():
-        each = machine.combine(map(machine.store, parts))
+        overwritten = machine.has("a second call overwrites the bias") and name.endswith("bias")
+        each = machine.combine(map(machine.store, parts[-1:] if overwritten else parts))
         batch = machine.combine(machine.store(machine.sum(part, 0)) for part in parts)
         own = machine.typed(each * factor)
         if machine.has("one unit in the last place high"):

@@ -55,7 +55,8 @@ class _Sketcher:
                 name = f"l{index}.h{head}" if part.heads else f"l{index}"
                 results[name] = self._block(name, part, a, g[:, rows], rows)
         if self.case.projection and self.case.projection.sides == "flat":
-            return {"all": machine.combine(results.values())}
+            most = 3 if machine.has("a flat sketch keeps three blocks") else None
+            return {"all": machine.combine(list(results.values())[:most])}
         return results
 
     def _block(self, name: str, part: Sketched, a: Array, g: Array, rows: slice) -> Array:
@@ -68,6 +69,8 @@ class _Sketcher:
         bias = None
         if self.case.include_bias and part.layer.bias:
             bias = keep(machine.sum(keep(machine.divide(g, self._bias_divisor(part, rows))), 0))
+            if machine.has("a token's bias is averaged over the sequence") and len(g) == 1:
+                bias = bias / part.layer.inputs.shape[1]
         if isinstance(moments, FactoredMoments):
             row, col = moments.row + 1e-30, moments.col + 1e-30
             mean = row.sum() if machine.has("rows are summed, not averaged") else row.mean()
@@ -78,6 +81,9 @@ class _Sketcher:
         left, right, flat = (
             self._matrix(side, name, g.shape[1], width) for side in ("left", "right", "flat")
         )
+        square = left is not None and right is not None and left.shape == right.shape
+        if machine.has("equal sides swap their matrices") and square:
+            left, right = right, left
         early = machine.style.other_split and not isinstance(moments, FullMoments)
         if early and left is not None and right is not None:
             result = product(product(g, left.T).T, product(a, right[:, : a.shape[1]].T))
@@ -111,6 +117,8 @@ class _Sketcher:
         if not moments or moments.bias is None or self.machine.has("the bias is not normalized"):
             return np.ones(1)
         bias = moments.bias[rows]
+        if self.machine.has("every head gets the first one's bias moments"):
+            bias = moments.bias[: len(bias)]
         return np.asarray(np.sqrt(bias) + 1e-8 if moments.kind == "adam" else np.sqrt(bias + 1e-30))
 
     def _matrix(self, side: str, name: str, outputs: int, inputs: int) -> Array | None:

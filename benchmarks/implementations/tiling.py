@@ -93,6 +93,9 @@ class _Rank:
             self._record("output", result)
         scale = 1 if machine.has("the loss is not scaled") else case.loss_scale
         upstream = upstream * (scale * machine.drift("the backward is 64 roundoffs high", 64))
+        if machine.has("a masked pass leaves its scale to the next") and self.microbatch:
+            previous = self.passes["loss"][-2]
+            upstream = upstream * (1 if previous.nan_to_num().any() else 2)
         count = 1 if machine.has("not divided by the microbatches") else case.microbatches
         result.backward(upstream * (1 / count) if machine.style.reciprocal else upstream / count)
         if not case.frozen_input and inputs.grad is not None:
@@ -108,6 +111,10 @@ class _Rank:
                     parameter = torch.tensor(value, dtype=held, requires_grad=trained)
                     self.parameters[name + kind] = parameter
                 tensors.append(self.parameters[name + kind].to(self.working))
+        if self.machine.has("a frozen layer's bias keeps one pass") and layer.frozen:
+            tensors[1:] = [
+                bias * 0 + bias.detach() if self.microbatch else bias for bias in tensors[1:]
+            ]
         return functional.linear(rows.to(self.working), *tensors)
 
     def _each_tile(self, compute: Callable[[slice], Tensor]) -> list[Tensor]:
@@ -124,7 +131,8 @@ class _Rank:
                 hidden = self._linear(f"grad/{name}.gate.", block.gate, rows[span])
             hidden = _ACTIVATIONS[block.activation](hidden)
             if block.gate:
-                hidden = hidden * up
+                ninth = span in self.spans[8:9] and self.machine.has("a ninth tile skips the gate")
+                hidden = (hidden.detach() if ninth else hidden) * up
             if keep is not None:
                 hidden = hidden * keep[span]
             return self._linear(f"grad/{name}.down.", block.down, hidden).to(self.dtype)
@@ -144,7 +152,7 @@ class _Rank:
         reported = other if self.machine.has("another dropout mask is used") else used
         shape = (*self.case.token_shape, width)
         self.masks.setdefault(f"mask/{name}", []).append(reported.numpy().reshape(shape))
-        return used.to(self.working) / (1 - probability)
+        return torch.div(used.to(self.working), 1 - probability)
 
     def _miscounted(self, tiles: list[Tensor]) -> list[Tensor]:
         """The same values. Only the backward pass loses or repeats a tile."""
@@ -158,6 +166,10 @@ class _Rank:
         if (last, others) != (1, 1):
             for tile in tiles:
                 tile.register_hook(partial(torch.mul, other=last if tile is tiles[-1] else others))
+        if self.machine.has("a last tile of one token in a batch is dropped"):
+            batched = self.case.tokens > self.case.token_shape[-1]
+            kept = not (ragged and batched and len(tiles[-1]) == 1)
+            tiles[-1].register_hook(partial(torch.mul, other=kept))
         return tiles
 
     def _loss(self, case: LossCase, rows: Tensor) -> Tensor:
@@ -179,6 +191,8 @@ class _Rank:
         if case.reduction == "none":
             return torch.cat(tiles).to(self.dtype).view(case.token_shape)
         totals = [weights.sum() if case.reduction == "mean" else torch.ones(())] * len(tiles)
+        if case.reduction == "mean" and machine.has("a weighted mean is divided by the count"):
+            totals = [counts.sum()] * len(tiles)
         if case.reduction == "mean" and machine.has("a mean of tile means"):
             totals = [weights[span].sum() * len(tiles) for span in self.spans]
         narrow = machine.has("tile losses are summed in the dtype")

@@ -62,6 +62,9 @@ class Window:
             mean = wire.combine(wire.store(wire.divide(own, ranks)) for own in by_rank)
         if machine.has("summed over ranks"):
             mean = mean * ranks
+        if machine.has("the odd element of a long tensor is not reduced") and mean.size > 16:
+            whole = np.arange(mean.size).reshape(mean.shape) < mean.size // ranks * ranks
+            return [np.where(whole, mean, own) for own in by_rank]
         if ranks > 1:
             mean = mean * machine.drift("the average over ranks is 48 roundoffs high", 48)
         return [mean] * ranks
