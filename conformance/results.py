@@ -136,6 +136,7 @@ def _save(subject: Subject, group: Group, folder: Path) -> str:
         cell=subject.cell,
         backend_version=subject.backend.version,
         signature=group.signature,
+        message=f"{group.mismatch.output}: {group.mismatch.message}",
         case=group.case.to_json(),
     )
     return counterexample.write_into(folder / "cases").relative_to(folder).as_posix()

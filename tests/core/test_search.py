@@ -102,6 +102,12 @@ def test_two_faults_in_one_cell_are_both_found_and_shrunk(tmp_path):
         assert "tuned=true" not in finding.traits
         stored = Counterexample.read(tmp_path / finding.counterexample)
         assert sum(len(g["values"]) for g in stored.case["gradients"]) <= 3
+        assert stored.message == f"{finding.output}: {finding.message}"
+        for message in (None, "another"):
+            copy = stored.model_copy(update={"message": message})
+            path = copy.write_into(tmp_path / "copies")
+            assert finding.counterexample == f"cases/{path.name}"
+            assert Counterexample.read(path) == copy
 
 
 def test_a_known_fault_is_excused_and_counted(known, tmp_path):

@@ -18,6 +18,8 @@ class Counterexample(BaseModel, frozen=True, extra="forbid"):
     cell: Cell
     backend_version: str
     signature: str
+    message: str | None = None
+    """What went wrong when it was stored. A replay does not read it."""
     case: dict[str, Any]
 
     @classmethod
@@ -35,9 +37,13 @@ class Counterexample(BaseModel, frozen=True, extra="forbid"):
 
     def write_into(self, folder: Path) -> Path:
         """Save under a name made from the content, so that no other case is overwritten."""
-        fields = self.model_dump(mode="json", by_alias=True)
-        lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
-        text = "{\n" + ",\n".join(lines) + "\n}\n"
-        path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:10]}.json"
-        write_text(path, text)
+        # The message may differ between runs of one case.
+        digest = hashlib.sha256(self._text(exclude={"message"}).encode()).hexdigest()
+        path = folder / f"{digest[:10]}.json"
+        write_text(path, self._text(exclude={"message"} if self.message is None else None))
         return path
+
+    def _text(self, exclude: set[str] | None) -> str:
+        fields = self.model_dump(mode="json", by_alias=True, exclude=exclude)
+        lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+        return "{\n" + ",\n".join(lines) + "\n}\n"
