@@ -1,0 +1,77 @@
+"""The list of known deviations is current, and each silent core fault has a script of its own."""
+
+import ast
+import re
+from collections import Counter
+
+import pytest
+from markdown_it import MarkdownIt
+
+from benchmarks import fault_scripts
+from benchmarks.deviation_page import PAGE, SILENT, built_in_deviations, kind_of, prose, render_page
+from benchmarks.fault_scripts import all_scripts, read_script, run
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text(encoding="utf-8") == render_page(), (
+        "run python -m benchmarks.deviation_page"
+    )
+
+
+def test_the_pages_links_lead_to_files():
+    targets = re.findall(r"\]\(([^#<)]+)\)", PAGE.read_text(encoding="utf-8"))
+    assert targets
+    assert [target for target in targets if not (PAGE.parent / target).is_file()] == []
+
+
+def test_text_stays_text():
+    rendered = MarkdownIt().renderInline(prose("a*b* | <i> and `x * _y_`, [z](w)"))
+    assert rendered == "a*b* | &lt;i&gt; and <code>x * _y_</code>, [z](w)"
+
+
+def test_every_counterexample_holds_its_error():
+    assert [d.entry.id for d in built_in_deviations() if not d.counterexample.message] == []
+
+
+def test_every_silent_core_entry_has_one_script_and_scripts_name_real_entries():
+    deviations = built_in_deviations()
+    named = Counter(name for script in all_scripts() for name in script.deviations)
+    assert set(named) <= {d.entry.id for d in deviations}
+    assert [d.entry.id for d in deviations if kind_of(d) == SILENT and named[d.entry.id] != 1] == []
+
+
+def test_scripts_import_only_their_library_and_torch_and_end_in_an_assertion():
+    for script in all_scripts():
+        library = script.path.parent.name.removesuffix("_pytorch")
+        assert script.imports <= {library, "torch"}, script.name
+        assert isinstance(script.tree.body[-1], ast.Assert), script.name
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("assert 1 == 2", True),
+        ("assert 1 == 1", False),
+        ("assert 1 / 0", False),
+        ("assert 1 == 2\nassert 1 == 2", False),
+        ("def library():\n    assert 1 == 2\nassert library()", False),
+    ],
+)
+def test_only_a_scripts_own_last_assertion_shows_a_fault(source, shown, tmp_path):
+    path = tmp_path / "fault.py"
+    path.write_text(source + "\n")
+    assert run(read_script(path))[0] is shown
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "said"),
+    [("assert True", 1, "may be fixed"), ("import absent_lib\nassert True", 0, "needs absent_lib")],
+)
+def test_a_fix_fails_the_check_and_an_absent_library_is_named(
+    source, status, said, tmp_path, monkeypatch, capsys
+):
+    path = tmp_path / "fault.py"
+    path.write_text(source + "\n")
+    monkeypatch.setattr("sys.argv", ["fault_scripts", str(path)])
+    assert fault_scripts.main() == status
+    assert said in capsys.readouterr().out
