@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -28,6 +27,8 @@ DTYPES = ("float64", "float32", "bfloat16", "float16")
 CONSTRAINED = ("-c", "constraints.txt")
 REQUIREMENTS = ("constraints.txt", "pyproject.toml")
 REPORTS = Path("gradoracle-report")
+# A file's tests share their fixtures and cached cases, so each file stays on one worker.
+_IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 FAILED, COULD_NOT_CHECK = 1, 3
 
 
@@ -109,7 +110,7 @@ def typecheck(session: nox.Session) -> None:
 @on_base
 def tests(session: nox.Session) -> None:
     """gradoracle's own tests."""
-    _module(session, _pinned(session), "pytest", *session.posargs)
+    _module(session, _pinned(session), "pytest", *(session.posargs or _IN_PARALLEL))
 
 
 @on_base
@@ -176,16 +177,33 @@ def against(session: nox.Session) -> None:
 
 @on_base
 def bench(session: nox.Session) -> None:
-    """Time the quick profile on each backend alone, imports included."""
-    python, rows = _pinned(session), []
-    for backend in RECIPES:
-        started = time.perf_counter()
-        out = REPORTS / "bench" / backend
-        results = _results(session, python, out, "--backend", backend, *session.posargs)
-        cases = [result["cases"] for result in results if result["cases"]]
-        seconds = time.perf_counter() - started
-        rows.append(f"{backend:14}{len(cases):7}{sum(cases):8}{seconds:9.1f}")
-    print(f"{'backend':14}{'cells':>7}{'cases':>8}{'seconds':>9}", *rows, sep="\n")
+    """Speed and memory."""
+    _module(session, _pinned(session), "benchmarks.speed", *session.posargs)
+
+
+@on_base
+def power(session: nox.Session) -> None:
+    """How many planted faults the quick profile catches."""
+    _module(session, BASE.python, "benchmarks.power", *session.posargs)
+
+
+@on_base
+def false_alarms(session: nox.Session) -> None:
+    """Whether correct implementations ever fail."""
+    _module(session, BASE.python, "benchmarks.false_alarms", *session.posargs)
+
+
+@on_base
+def history(session: nox.Session) -> None:
+    """Whether the faults of earlier releases are found, and are gone today."""
+    pythons = ["-".join(each) + "=" + _with_source(session, *each)[1] for each in RELEASES]
+    _module(session, _pinned(session), "benchmarks.history", *pythons, *session.posargs)
+
+
+@on_base
+def faults(session: nox.Session) -> None:
+    """Whether each script in examples/faults still shows its fault."""
+    _module(session, _pinned(session), "benchmarks.fault_scripts", *session.posargs)
 
 
 @on_base
@@ -221,6 +239,12 @@ def release(session: nox.Session) -> None:
 
 
 def _check_source(session: nox.Session, backend: str, source: str, extra: Sequence[str]) -> None:
+    name, python = _with_source(session, backend, source)
+    _run(session, python, REPORTS / name, "--backend", backend, *extra)
+
+
+def _with_source(session: nox.Session, backend: str, source: str) -> tuple[str, str]:
+    """A name for a release, wheel or checkout, and an interpreter that has it."""
     recipe = RECIPES.get(backend, Recipe(backend))
     path = Path(session.invoked_from, source)
     local = path.exists()
@@ -237,7 +261,7 @@ def _check_source(session: nox.Session, backend: str, source: str, extra: Sequen
     if local:
         # Its content may have changed under the same name and version.
         _pip(session, python, "--no-deps", "--force-reinstall", target)
-    _run(session, python, REPORTS / name, "--backend", backend, *extra)
+    return name, python
 
 
 def _pinned(session: nox.Session) -> str:

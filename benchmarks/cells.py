@@ -91,7 +91,10 @@ def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Ite
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(cores, get_context("fork"), _settle, (scratch,)) as pool,
     ):
-        yield from pool.map(work, items)
+        try:
+            yield from pool.map(work, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 @cache

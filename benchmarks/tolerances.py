@@ -24,16 +24,19 @@ RULES = ("gradoracle", *TOLERANCES)
 def rejecting(verdict: Verdict, observations: Sequence[Observation], dtype: str) -> set[str]:
     """The rules that reject a case. Tests of witnesses have no counterpart in a tolerance."""
     rules = {"gradoracle"} if verdict.mismatches else set()
-    for name, expectation in verdict.expected.items():
-        for target, seen in zip(expectation.targets, observations, strict=True):
-            if target is None:
-                continue
-            observed = seen.outputs.get(name)
-            if observed is None or observed.shape != target.value.shape:
-                return set(RULES)
-            values = observed.astype(np.float64)
-            for rule, by_dtype in TOLERANCES.items():
-                rtol, atol = by_dtype[dtype]
-                if not np.allclose(values, target.value, rtol, atol, equal_nan=True):
-                    rules.add(rule)
+    pairs = [
+        (seen.outputs.get(name), target.value)
+        for name, expectation in verdict.expected.items()
+        for target, seen in zip(expectation.targets, observations, strict=True)
+        if target
+    ]
+    if any(observed is None or observed.shape != right.shape for observed, right in pairs):
+        return set(RULES)
+    observed, right = (
+        np.concatenate([np.zeros(0), *(np.asarray(pair[side], np.float64) for pair in pairs)], None)
+        for side in (0, 1)
+    )
+    for rule, by_dtype in TOLERANCES.items():
+        if not np.allclose(observed, right, *by_dtype[dtype], equal_nan=True):
+            rules.add(rule)
     return rules

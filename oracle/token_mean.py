@@ -107,6 +107,10 @@ def _mean_of_means(case: TokenCase, targets: Array, labels: Array) -> Array:
     return targets * len(targets)
 
 
+def _mean_of_k_means(case: TokenCase, targets: Array, labels: Array) -> Array:
+    return targets * case.microbatches
+
+
 def _unshifted(case: TokenCase, targets: Array, labels: Array) -> Array:
     return _token_divisors(case, labels, labels)
 
@@ -117,9 +121,13 @@ SUSPECTS = (
         "divided by a count that includes each sequence's first label, which is never a target",
         partial(expect_token_mean, divisors=_unshifted),
     ),
-    Suspect(
-        "mean of means",
-        "a mean of microbatch means, not a mean over tokens",
-        partial(expect_token_mean, divisors=_mean_of_means),
+    *(
+        Suspect(
+            "mean of means",
+            "a mean of microbatch means, not a mean over tokens",
+            partial(expect_token_mean, divisors=divisors),
+        )
+        # The two differ in a short window.
+        for divisors in (_mean_of_means, _mean_of_k_means)
     ),
 )

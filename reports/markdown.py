@@ -52,7 +52,8 @@ def bug_report(report: Report, failure: overview.Failure, folder: Path) -> str:
     case = _stored_case(finding, folder)
     step = "save the case below as" if case else "save the attached case as"
     command = replay_command(result, finding.model_copy(update={"counterexample": stored}), Path())
-    parts += [f"To reproduce it, {step} {escaped(stored)} and run:", fenced(command, "sh")]
+    how = f"To reproduce it, {step} {escaped(stored)} and run:"
+    parts += ["To judge it again, run:" if finding.replay else how, fenced(command, "sh")]
     if case:
         parts.append(fenced(case, "json"))
     for run in report.runs_of(result)[:1]:

@@ -85,7 +85,12 @@ def loader_cases(draw: st.DrawFn, space: Space) -> LoaderCase:
 def token_cases(draw: st.DrawFn, space: Space) -> TokenCase:
     batch_size = between(draw, 1, 2)
     full_size = batch_size * space.world_size
-    count = between(draw, 1, 5) * full_size - between(draw, 0, full_size - 1)
+    microbatches = pick(draw, (1, 2, 2, 2, 3, 4))
+    # Whole windows are drawn, or nearly every case would end in a short one.
+    batches = microbatches * between(draw, 1, 2 if microbatches < 3 else 1)
+    if microbatches > 1 and sometimes(draw):
+        batches += between(draw, 1, microbatches - 1) - microbatches * sometimes(draw, 4)
+    count = batches * full_size - between(draw, 0, full_size - 1)
     length = between(draw, 2, 8)
     vocabulary = max(count, 3)
     random = np.random.default_rng(between(draw, 0, 2**16 - 1))
@@ -109,7 +114,7 @@ def token_cases(draw: st.DrawFn, space: Space) -> TokenCase:
         labels=labels,
         vocabulary=vocabulary,
         batch_size=batch_size,
-        microbatches=pick(draw, (1, 2, 2, 3, 4)),
+        microbatches=microbatches,
         epochs=pick(draw, (1, 1, 2)),
         drop_last=count >= full_size and sometimes(draw, 5),
         scheduled=sometimes(draw),

@@ -29,6 +29,9 @@ from gradoracle.strategies.values import LAYOUTS, draw_filler, draw_shapes
 
 # The limit as a multiple of the norm: over, under, at and on both sides of the threshold.
 _LIMIT_RATIOS = (2.0, 0.5, 0.25, 0.8, 0.98, 1.0, 1.02, 1.25, 2.0**-8, 2.0**-12, 2.0**10)
+_BARELY_OVER = (0.998, 0.9999)
+# Past the blocks in which kernels sum, with a tail left over.
+_LONG_SHAPES = ((300,), (33, 35), (4099,))
 
 
 @st.composite
@@ -42,7 +45,7 @@ def norm_clip_cases(draw: st.DrawFn, space: Space) -> NormClipCase:
     return NormClipCase(
         dtype=space.dtype,
         gradients=gradients,
-        max_norm=_draw_limit(draw, space, norm),
+        max_norm=_draw_limit(draw, space, norm, _LIMIT_RATIOS + _BARELY_OVER),
         norm_type=norm_type,
         layout=pick(draw, LAYOUTS),
         options=space.draw_options(draw),
@@ -183,7 +186,15 @@ def _spoil(draw: st.DrawFn, steps: StepsCase, kind: str) -> None:
 
 def _draw_gradients(draw: st.DrawFn, space: Space, scale: float) -> tuple[Array | None, ...]:
     fill = draw_filler(draw, space.format)
-    gradients: list[Array | None] = [fill(shape, scale) for shape in draw_shapes(draw, most=6)]
+    shapes = draw_shapes(draw, most=6)
+    match pick(draw, ("few",) * 7 + ("long", "long", "many")):
+        case "long":
+            shapes[-1] = pick(draw, _LONG_SHAPES)
+            # The 1-norm must still fit float16.
+            scale = min(scale, 2.0**-2) if space.dtype == "float16" else scale
+        case "many":
+            shapes += [(2,)] * 35
+    gradients: list[Array | None] = [fill(shape, scale) for shape in shapes]
     for extra in (None, (), (0, 2)):
         if sometimes(draw, 5):
             position = between(draw, 0, len(gradients))

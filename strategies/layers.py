@@ -10,6 +10,8 @@ from gradoracle.strategies.space import between, pick, sometimes
 from gradoracle.strategies.values import LAYOUTS, Filler
 
 LAYER_KINDS = ("linear", "conv2d", "embedding", "conv1d", "conv3d")
+LONG_SEQUENCES = (17, 40, 70)
+"""Past the sizes of blocks in which kernels and chunked loops tend to work."""
 
 
 def draw_layer(draw: st.DrawFn, kind: str, examples: int, fill: Filler) -> Layer:
@@ -24,7 +26,7 @@ def draw_linear(draw: st.DrawFn, examples: int, fill: Filler) -> Linear:
     leading = (examples, *_draw_positions(draw))
     return Linear(
         inputs=fill((*leading, between(draw, 1, 5))),
-        upstream=fill((*leading, between(draw, 1, 5))),
+        upstream=fill((*leading, between(draw, 1, 5)), upstream_scale(leading)),
         bias=sometimes(draw),
         layout=pick(draw, ("contiguous", *LAYOUTS)),
     )
@@ -35,7 +37,7 @@ def draw_embedding(draw: st.DrawFn, examples: int, fill: Filler) -> Embedding:
     rows = between(draw, 1, 5)
     return Embedding(
         inputs=fill.random.integers(0, rows, leading),
-        upstream=fill((*leading, between(draw, 1, 4))),
+        upstream=fill((*leading, between(draw, 1, 4)), upstream_scale(leading)),
         rows=rows,
         padding_index=between(draw, 0, rows - 1) if rows > 1 and sometimes(draw, 3) else None,
     )
@@ -62,6 +64,11 @@ def draw_convolution(
     )
 
 
+def upstream_scale(leading: Shape) -> float:
+    """Keeps the sum over a long sequence within float16, as a mean loss would."""
+    return 2.0**-4 if max(leading[1:], default=0) >= LONG_SEQUENCES[0] else 1.0
+
+
 def _draw_window(draw: st.DrawFn, axes: int) -> Window:
     def each(low: int, high: int) -> Shape:
         return tuple(between(draw, low, high) for _ in range(axes))
@@ -86,4 +93,6 @@ def _draw_window(draw: st.DrawFn, axes: int) -> Window:
 
 
 def _draw_positions(draw: st.DrawFn) -> Shape:
+    if sometimes(draw, 7):
+        return (pick(draw, LONG_SEQUENCES),)
     return tuple(between(draw, 1, 4) for _ in range(pick(draw, (0, 1, 1, 2))))

@@ -9,7 +9,7 @@ from gradoracle.cases import IntArray
 from gradoracle.cases.layers import Convolution, Linear, Window
 from gradoracle.cases.projection import MatricesCase, PerExampleCase
 from gradoracle.cases.projection_sketches import Projection, SketchCase, Sketched, TransformerCase
-from gradoracle.strategies.layers import draw_convolution
+from gradoracle.strategies.layers import LONG_SEQUENCES, draw_convolution, upstream_scale
 from gradoracle.strategies.projection_layers import (
     POSITION_WISE,
     draw_any_layer,
@@ -30,7 +30,7 @@ def per_example_cases(draw: st.DrawFn, space: Space) -> PerExampleCase:
     fill = draw_filler(draw, space.format)
     mean_loss = space.choose(draw, "mean_loss")
     # Multiplying by a power of two adds no rounding to what is being judged.
-    examples = pick(draw, (1, 2, 4) if mean_loss else (1, 2, 3, 3, 5))
+    examples = pick(draw, (1, 2, 4) if mean_loss else (1, 2, 2, 3, 3, 3, 5, 9))
     kinds = space.choices["layer"]
     position_wise = [kind for kind in kinds if kind in POSITION_WISE]
     sequence_first = bool(position_wise) and space.choose(draw, "sequence_first")
@@ -58,7 +58,7 @@ def sketch_cases(draw: st.DrawFn, space: Space) -> SketchCase:
     fill = draw_filler(draw, space.format)
     kind = space.choose(draw, "layer")
     if kind == "linear":
-        return draw_linear_sketch(draw, space, fill)
+        return draw_linear_sketch(draw, space, fill, long=sometimes(draw, 8))
     examples = between(draw, 1, 3)
     if kind == "conv1d" and sometimes(draw):
         layer = _draw_pointwise_convolution(draw, examples, fill)
@@ -128,8 +128,10 @@ def draw_projection(draw: st.DrawFn, space: Space) -> Projection:
     )
 
 
-def draw_linear_sketch(draw: st.DrawFn, space: Space, fill: Filler) -> SketchCase:
-    rows = (between(draw, 1, 3), between(draw, 1, 4))
+def draw_linear_sketch(
+    draw: st.DrawFn, space: Space, fill: Filler, *, long: bool = False
+) -> SketchCase:
+    rows = (between(draw, 1, 3), pick(draw, LONG_SEQUENCES if long else range(1, 5)))
     per_token = space.choose(draw, "per_token")
     parts = tuple(_draw_part(draw, space, rows, fill) for _ in range(pick(draw, (1, 1, 2, 3))))
     return SketchCase(
@@ -149,7 +151,7 @@ def _draw_part(draw: st.DrawFn, space: Space, rows: tuple[int, int], fill: Fille
     inputs = outputs if sometimes(draw, 4) else pick(draw, _WIDTHS)
     layer = Linear(
         inputs=fill((*rows, inputs)),
-        upstream=fill((*rows, outputs)),
+        upstream=fill((*rows, outputs), upstream_scale(rows)),
         bias=between(draw, 0, 2) > 0,
         layout=pick(draw, ("contiguous", "contiguous", *LAYOUTS)),
     )

@@ -39,6 +39,9 @@ def fitted_dense(
     largest: float = _LARGEST_ACTIVATION,
 ) -> Dense:
     """A layer scaled by a power of two, so that its outputs neither saturate nor fade."""
+    if fill.pattern == "one-hot":
+        # One-hot weights would mostly cut the path of the one element that is not zero.
+        fill = SignFiller("signs", int(fill.random.integers(2**16)), held)
     layer = Dense(weight=fill((width, inputs.shape[-1])), bias=fill((width,)) if bias else None)
     peak = max(float(np.abs(linear(layer, inputs)).max()), 1.0)
     scale = 2.0 ** np.floor(np.log2(largest / peak))

@@ -85,7 +85,7 @@ class _Rank:
     def step(self, step: int, scaled: list[Array], overflowed: bool) -> None:
         case, machine = self.case, self.machine
         skipped = overflowed and not machine.has("no step is skipped")
-        gradients = unedited = [machine.store(g / case.loss_scale) for g in scaled]
+        gradients = unedited = [machine.register(g / case.loss_scale) for g in scaled]
         if case.inspect:
             self._show(f"gradient/step{step}", gradients)
         if case.edit:

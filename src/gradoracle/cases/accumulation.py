@@ -148,8 +148,11 @@ class TokenCase(_Epochs):
 
     def trait_table(self) -> dict[str, bool]:
         counts = (self.labels[:, 1:] != IGNORED_LABEL).sum(1)
-        return super().trait_table() | {
+        traits = super().trait_table()
+        whole = traits["accumulation"] and not traits["short-last-window"]
+        return traits | {
             "unequal-token-counts": len(set(counts)) > 1,
+            "unequal-counts-in-whole-windows": whole and len(set(counts)) > 1,
             "sequence-without-labels": bool((counts == 0).any()),
             "first-label-ignored": bool((self.labels[:, 0] == IGNORED_LABEL).all()),
             "mean-of-rank-means": not self.average_across_ranks,

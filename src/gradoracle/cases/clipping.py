@@ -35,6 +35,8 @@ class _Gradients(Case):
             "empty-tensor": any(gradient.size == 0 for gradient in present),
             "scalar-tensor": any(gradient.ndim == 0 for gradient in present),
             "long-tensor": any(gradient.size > 64 for gradient in present),
+            "over-256-elements": any(gradient.size > 256 for gradient in present),
+            "many-tensors": len(present) > 32,
             "non-contiguous": self.layout != "contiguous",
         }
 
@@ -59,6 +61,7 @@ class NormClipCase(_Gradients):
             "squares-underflow": norm > 0 and squared < wide.smallest_normal / wide.roundoff,
         }
         traits = norm_traits([norm], self.max_norm, self.norm_type)
+        traits["barely-over-limit"] = 1 < norm / (self.max_norm or 1) < 1.005
         return super().trait_table() | traits | range_traits
 
 

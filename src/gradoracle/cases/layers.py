@@ -107,6 +107,7 @@ def layer_traits(*layers: Layer) -> dict[str, bool]:
         "bias": any(layer.bias for layer in linear) or any(layer.bias for layer in convolutions),
         "non-contiguous-input": any(layer.layout != "contiguous" for layer in layers),
         "sequence-input": any(layer.inputs.ndim > 2 for layer in linear),
+        "long-sequence": any(max(x.inputs.shape[1:-1], default=0) > 16 for x in linear),
         "four-axis-input": any(layer.inputs.ndim > 3 for layer in linear),
         "convolution": bool(convolutions),
         "conv2d": any(len(window.kernel) == 2 for window in windows),

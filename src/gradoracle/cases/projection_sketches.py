@@ -124,6 +124,7 @@ class SketchCase(_Sketching):
         else:
             traits |= {
                 "expert": any("expert" in part.storage for part in self.layers),
+                "long-sequence": any(layer.inputs.shape[1] > 16 for layer in linear),
                 "convolution": bool(convolutions),
                 "image": any(layer.inputs.ndim > 3 for layer in convolutions),
                 "equal-axes": any(map(_has_equal_axes, convolutions)),
