@@ -58,6 +58,7 @@ def score(job: tuple[BenchCell, int, int]) -> Score:
                 cell=subject.cell,
                 backend_version="0",
                 signature=first.signature,
+                message=f"{first.output}: {first.message}",
                 case=drawn.case.to_json(),
             )
             where = f"{subject.cell.id} {style} {stored.write_into(_ALARMS)}"

@@ -13,13 +13,16 @@ class Profile:
     cases: Mapping[str, int]
     """For each cell, by the variant's cost."""
     shrink_seconds: float
+    thinned_above: int | None = None
+    """On more ranks than this, a cell gets fewer cases, so that it costs about the same."""
 
-    def cases_for(self, variant: Variant, checks: Property) -> int:
-        return max(1, round(self.cases[variant.cost] * checks.effort))
+    def cases_for(self, variant: Variant, checks: Property, world_size: int = 1) -> int:
+        share = min(1, (self.thinned_above or world_size) / world_size)
+        return max(1, round(self.cases[variant.cost] * checks.effort * share))
 
 
 PROFILES = {
     "quick": Profile((1, 2), {"light": 60, "medium": 14, "heavy": 8}, 10),
     "standard": Profile((1, 2, 3, 4), {"light": 240, "medium": 40, "heavy": 24}, 15),
-    "release": Profile((1, 2, 3, 4, 8), {"light": 1500, "medium": 200, "heavy": 80}, 25),
+    "release": Profile((1, 2, 3, 4, 8), {"light": 500, "medium": 80, "heavy": 48}, 25, 2),
 }

@@ -86,7 +86,7 @@ class Runner:
 
     def _budget(self, subject: Subject) -> Budget:
         profile, examples = PROFILES[self.selection.profile], self.selection.examples
-        cases = profile.cases_for(subject.variant, subject.checks)
+        cases = profile.cases_for(subject.variant, subject.checks, subject.cell.world_size)
         early = self._failed_cells[_siblings(subject)] < _FULLY_SHRUNK_CELLS
         seconds = profile.shrink_seconds * (1 if early else _LATER_SHARE)
         return Budget(examples or cases, examples is None, seconds)

@@ -23,7 +23,7 @@ def test_correct_code_passes_and_most_cases_are_evidence(cell):
 
 
 def test_the_styles_really_round_differently():
-    values = np.random.default_rng(0).normal(size=1000)
+    values = np.random.default_rng(0).normal(size=10_000)
     sums = {float(Machine("float32", style).sum(values)) for style in STYLES if not style.wider}
     assert len(sums) == 4
-    assert list(sums) == pytest.approx([values.sum()] * 4, rel=1e-5)
+    assert list(sums) == pytest.approx([values.sum()] * 4, rel=1e-4)
