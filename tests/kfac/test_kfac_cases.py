@@ -13,6 +13,7 @@ from .reference import cases_of
 UNUSUAL_LAYERS = {
     "dilation",
     "groups",
+    "long-sequence",
     "padding-by-name",
     "padding-not-zeros",
     "non-contiguous-input",
