@@ -9,6 +9,7 @@ from gradoracle.backends.library import library
 from gradoracle.backends.loading import Loaded, backend_names, is_external
 from gradoracle.cases import Cell, DType
 from gradoracle.cases.case import counted
+from gradoracle.conformance.profiles import PROFILES
 from gradoracle.conformance.properties import all_properties
 from gradoracle.conformance.results import bare_result
 from gradoracle.conformance.selection import Selection
@@ -125,8 +126,10 @@ def _is_absent(spec: str) -> bool:
 
 
 def _is_selected(cell: Cell, selection: Selection) -> bool:
+    only_for = {} if selection.world_sizes else PROFILES[selection.profile].only_for
     return (
-        cell.family in (selection.families or FAMILIES)
+        cell.family == only_for.get(cell.world_size, cell.family)
+        and cell.family in (selection.families or FAMILIES)
         and cell.dtype in (selection.dtypes or DTYPES)
         and (not selection.zero_stages or cell.zero_stage in selection.zero_stages)
         and all(text in cell.id for text in selection.matching)

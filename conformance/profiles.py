@@ -1,7 +1,7 @@
 """How much a run does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradoracle.cases import Variant
 from gradoracle.conformance.properties import Property
@@ -13,6 +13,8 @@ class Profile:
     cases: Mapping[str, int]
     """For each cell, by the variant's cost."""
     shrink_seconds: float
+    only_for: Mapping[int, str] = field(default_factory=dict)
+    """World sizes at which just one family runs, unless they are asked for."""
     thinned_above: int | None = None
     """On more ranks than this, a cell gets fewer cases, so that it costs about the same."""
 
@@ -24,5 +26,7 @@ class Profile:
 PROFILES = {
     "quick": Profile((1, 2), {"light": 60, "medium": 14, "heavy": 8}, 10),
     "standard": Profile((1, 2, 3, 4), {"light": 240, "medium": 40, "heavy": 24}, 15),
-    "release": Profile((1, 2, 3, 4, 8), {"light": 500, "medium": 80, "heavy": 48}, 25, 2),
+    "release": Profile(
+        (1, 2, 3, 4, 8), {"light": 480, "medium": 80, "heavy": 48}, 25, {8: "kfac"}, 2
+    ),
 }

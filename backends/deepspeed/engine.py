@@ -24,9 +24,10 @@ from deepspeed.utils import safe_get_full_fp32_param
 # Left on, the first group of ranks would compile a shared-memory transport for over a minute.
 __compatible_ops__["deepspeed_shm_comm"] = False
 
-# Every ZeRO engine imports this on first use, which would cost each new rank over a second.
-with suppress(ImportError):
-    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+# An engine imports these on first use, which would cost each new rank over a second.
+for _late in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep_layer"):
+    with suppress(ImportError):
+        import_module(f"deepspeed.{_late}")
 
 GAPS = {"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"}
 CONFIG_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
