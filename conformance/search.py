@@ -12,8 +12,8 @@ from gradoracle.verdict.deviations import Deviation
 from gradoracle.verdict.mismatch import WRONG_VALUES, Mismatch
 
 _VAGUE_KINDS = (WRONG_VALUES, "zeros", "factor")
-_MOST_GROUPS_PER_SIGNATURE = 3
-_MOST_SHRINKS = 5
+_MOST_GROUPS_PER_SIGNATURE = 5
+_MOST_SHRINKS = 9
 _MOST_HANGS = 3
 # Weak and refused cases are replaced, up to this multiple of the budget.
 _MOST_ATTEMPTS = 4
