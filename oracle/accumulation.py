@@ -205,6 +205,12 @@ def _reweighted(name: str, looks_like: str, position: int, times: float) -> Susp
     return Suspect(name, looks_like, predict)
 
 
+def _predict_narrow_sum(case: AccumulationCase, rounding: Rounding, facts: Facts) -> Outputs:
+    if not case.accumulation_dtype:
+        return {}
+    return expect_accumulation(replace(case, accumulation_dtype=None), rounding, facts)
+
+
 def _predict_missed_epoch_end(case: LoaderCase, rounding: Rounding, facts: Facts) -> Outputs:
     return expect_loader(replace(case, sync_at_epoch_end=False), rounding, facts)
 
@@ -219,6 +225,7 @@ LOADER_SUSPECTS = (
 WINDOW_SUSPECTS = (
     scale_not_applied(expect_accumulation),
     unreduced(expect_accumulation),
+    Suspect("narrow sum", "accumulated in the model's dtype, not as asked", _predict_narrow_sum),
     _reweighted("first microbatch dropped", "the window's first microbatch was dropped", 0, 0),
     _reweighted("last microbatch dropped", "the window's last microbatch was dropped", -1, 0),
     _reweighted("first microbatch repeated", "the window's first microbatch counts twice", 0, 2),

@@ -28,13 +28,20 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
     early_syncs: tuple[int, ...] = ()
     if microbatches > 1 and space.choose(draw, "early_sync"):
         early_syncs = tuple(position for position in range(microbatches - 1) if sometimes(draw))
+    accumulation_dtype = space.choose(draw, "accumulation_dtype")
+    communication_dtype = space.choose(draw, "communication_dtype")
+    inspect = pick(draw, (False, True, True))
+    can_match = accumulation_dtype and accumulation_dtype in space.choices["communication_dtype"]
+    if can_match and sometimes(draw):
+        # A wide accumulator shows only if nothing rounds its sum before it is read.
+        communication_dtype, inspect = accumulation_dtype, True
     return AccumulationCase(
         **vars(steps),
         early_syncs=early_syncs,
-        inspect=pick(draw, (False, True, True)),
+        inspect=inspect,
         scheduled=sometimes(draw, 3),
-        accumulation_dtype=space.choose(draw, "accumulation_dtype"),
-        communication_dtype=space.choose(draw, "communication_dtype"),
+        accumulation_dtype=accumulation_dtype,
+        communication_dtype=communication_dtype,
         sum_over_ranks=space.choose(draw, "sum_over_ranks"),
     )
 

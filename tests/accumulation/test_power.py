@@ -19,6 +19,11 @@ def test_a_fault_is_caught_and_named(name, fault, signature):
     assert shows(signature, fault, f"accumulation/{name}", world_size=2, count=18)
 
 
+def test_an_ignored_accumulation_dtype_is_named():
+    fault = "float32 accumulation is ignored"
+    assert shows("synced: narrow sum", fault, "accumulation/window", "bfloat16", count=18)
+
+
 @pytest.mark.parametrize("name", ["window", "loader", "token-mean"])
 def test_twenty_cases_reach_every_trait(name):
     cases = cases_of(f"accumulation/{name}", 20, world_size=2)
