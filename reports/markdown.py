@@ -152,7 +152,8 @@ def _pairs(values: dict[str, str] | dict[str, bool | int | float | str | None]) 
 
 def _stored_case(finding: Finding, folder: Path) -> str | None:
     try:
-        text = Counterexample.read(folder / finding.counterexample).model_dump_json(by_alias=True)
+        stored = Counterexample.read(folder / finding.counterexample)
     except BadInput:
         return None
+    text = stored.model_dump_json(by_alias=True, exclude_unset=True)
     return text if len(text) <= _LONGEST_INLINE_CASE else None

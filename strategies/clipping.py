@@ -193,7 +193,8 @@ def _draw_gradients(draw: st.DrawFn, space: Space, scale: float) -> tuple[Array 
             # The 1-norm must still fit float16.
             scale = min(scale, 2.0**-2) if space.dtype == "float16" else scale
         case "many":
-            shapes += [(2,)] * 35
+            # The 1 is a step on which a failure that needs only a second tensor can shrink.
+            shapes += [(2,)] * pick(draw, (1, 35, 35, 35, 35, 35))
     gradients: list[Array | None] = [fill(shape, scale) for shape in shapes]
     for extra in (None, (), (0, 2)):
         if sometimes(draw, 5):

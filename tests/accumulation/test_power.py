@@ -21,7 +21,7 @@ def test_a_fault_is_caught_and_named(name, fault, signature):
 
 def test_an_ignored_accumulation_dtype_is_named():
     fault = "float32 accumulation is ignored"
-    assert shows("synced: narrow sum", fault, "accumulation/window", "bfloat16", count=18)
+    assert shows("synced: narrow sum", fault, "accumulation/window", "bfloat16", count=60)
 
 
 @pytest.mark.parametrize("name", ["window", "loader", "token-mean"])
