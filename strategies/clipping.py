@@ -101,14 +101,17 @@ def long_norm_cases(draw: st.DrawFn, space: Space) -> LongNormCase:
 @st.composite
 def clipped_step_cases(draw: st.DrawFn, space: Space, edited: bool = False) -> ClippedStepsCase:
     loss_scale = space.choose(draw, "loss_scale")
+    clip = space.choose(draw, "clip")
+    norm_type = space.choose(draw, "norm_type") if clip == "norm" else 2.0
     if space.dtype == "float16":
+        exponents: tuple[int, ...] = (0, 0, 4, -3, -7)
+        if clip == "norm" and norm_type == 2 and loss_scale == 1:
+            exponents += (6, -11)  # The norm fits float16, and its square does not.
         # The scaled gradient must fit, and the weights must not vanish.
-        scale = max(2.0 ** pick(draw, (0, 0, 4, -3, -7)) / loss_scale, 2.0**-11)
+        scale = max(2.0 ** pick(draw, exponents) / loss_scale, 2.0**-11)
     else:
         scale = 2.0 ** pick(draw, (0, 0, 0, 4, -4, 16, 36, -17, -21, -30))
     steps = draw_steps(draw, space, scale, loss_scale, pick(draw, (1, 1, 2, 3)))
-    clip = space.choose(draw, "clip")
-    norm_type = space.choose(draw, "norm_type") if clip == "norm" else 2.0
     window = pick(draw, steps.windows)
     limit = _draw_limit(
         draw, space, window_norm(window, math.inf if clip == "value" else norm_type)

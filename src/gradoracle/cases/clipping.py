@@ -153,6 +153,11 @@ class ClippedStepsCase(StepsCase):
             "nan": any(np.isnan(gradient).any() for gradient in self.all_gradients()),
             "step-after-skip": any(map(self.overflows, self.windows[:-1])),
         }
+        if self.dtype == "float16":
+            held, squares = FORMATS[self.dtype], [n * n for n in norms if self.norm_type == 2]
+            # The margin is for a norm that rounding lifts over the edge.
+            traits["squared-norm-overflows"] = any(s > 0.98 * held.largest for s in squares)
+            traits["squared-norm-underflows"] = any(0 < s < held.smallest_normal for s in squares)
         if self.edit:
             traits["edited"] = True
             traits["multiplying-edit"] = self.edit.kind == "multiply"
