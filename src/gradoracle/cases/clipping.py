@@ -190,7 +190,12 @@ class ExampleClipCase(Case):
         return f"{layers}; each example clipped to {limits}"
 
     def trait_table(self) -> dict[str, bool]:
-        return layer_traits(*self.layers) | {
+        traits = layer_traits(*self.layers)
+        if self.dtype == "float16":
+            sizes = (np.abs(example).max() for layer in self.layers for example in layer.upstream)
+            lossy = FORMATS[self.dtype].smallest_normal / 4
+            traits["upstream-squares-underflow"] = any(0 < size * size < lossy for size in sizes)
+        return traits | {
             "per-layer": self.per_layer,
             "mean-loss": self.expected_batch_size is not None,
             "accumulated-passes": self.passes > 1 and not self.virtual_steps,
