@@ -190,6 +190,16 @@ def damped_inverse(
     return rounding.matmul(vectors / values[..., None, :], vectors.swapaxes(-1, -2), "decompose")
 
 
+def from_one_triangle(inverse: Array, factor: Array, rounding: Rounding) -> Array:
+    """A computed inverse whose upper triangle stands for both, as when only that is sent.
+
+    Each column solves a nearby system of its own, so the triangles differ by the residuals.
+    """
+    size = np.abs(factor) @ np.abs(inverse)
+    error = inverse @ (rounding.rounded(size, "decompose") - size)
+    return np.asarray(inverse + np.triu(error) + np.triu(error, 1).swapaxes(-1, -2))
+
+
 def pi_damping(a: Array, g: Array, damping: float) -> tuple[Array, Array]:
     """π √λ for A and √λ / π for G, where π² is the ratio of their mean eigenvalues.
 

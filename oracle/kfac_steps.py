@@ -1,7 +1,7 @@
 """What a K-FAC preconditioner holds and returns at each step of a program."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -107,12 +107,17 @@ class _Source:
     rows: Array
     divisor: int
     is_scaled: bool
+    by_scale: dict[float, Array] = field(default_factory=dict)
+    """All rows are scaled at once, since equal values round alike in every pass and rank."""
 
     def moment(self, examples: slice, case: StepsCase, step: Step, rounding: Rounding) -> Array:
         roles = Roles.of(case.factor_dtype or case.dtype)
-        rows = rounding.lift(self.rows[examples].reshape(-1, self.rows.shape[-1]))
-        if self.is_scaled and step.loss_scale != 1:
-            rows = rounding.stored(_scaled(rows, step, rounding) / step.loss_scale, roles.store)
+        scale = step.loss_scale if self.is_scaled else 1
+        if scale not in self.by_scale:
+            self.by_scale[scale] = _scaled(rounding.lift(self.rows), scale, rounding)
+        rows = rounding.reshape(self.by_scale[scale][..., examples, :, :], -1, self.rows.shape[-1])
+        if scale != 1:
+            rows = rounding.stored(rows / scale, roles.store)
         if roles.store != case.dtype:
             rows = rounding.stored(rows, roles.store)
         if self.divisor != 1:
@@ -135,9 +140,9 @@ def _start(first: Array, rounding: Rounding, facts: Facts) -> Array:
     return rounding.lift(np.eye(first.shape[-1])) if from_identity else first
 
 
-def _scaled(upstream: Array, step: Step, rounding: Rounding) -> Array:
-    scaled = upstream * step.loss_scale
-    exact = step.loss_scale >= 1 and is_power_of_two(step.loss_scale)
+def _scaled(upstream: Array, loss_scale: float, rounding: Rounding) -> Array:
+    scaled = upstream * loss_scale
+    exact = loss_scale >= 1 and is_power_of_two(loss_scale)
     return scaled if exact else rounding.stored(scaled)
 
 
@@ -168,12 +173,14 @@ def _solver(case: StepsCase, a: Array, g: Array, damping: float, rounding: Round
     def cast(values: Array, role: str) -> Array:
         return values if case.dtype == case.inverse_dtype else rounding.stored(values, role)
 
+    def invert(factor: Array) -> Array:
+        inverse = kfac.damped_inverse(factor, damping, rounding, case.factor_dtype or case.dtype)
+        if case.workers > 1:
+            inverse = kfac.from_one_triangle(inverse, factor, rounding)
+        return rounding.stored(inverse, roles.store)
+
     if case.method == "inverse":
-        held = case.factor_dtype or case.dtype
-        inverse_a, inverse_g = (
-            rounding.stored(kfac.damped_inverse(factor, damping, rounding, held), roles.store)
-            for factor in (a, g)
-        )
+        inverse_a, inverse_g = invert(a), invert(g)
     else:
         eigen_a, eigen_g = (kfac.decompose(factor, rounding, roles) for factor in (a, g))
 

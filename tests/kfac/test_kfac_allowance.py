@@ -1,0 +1,43 @@
+"""Roundings that do not average out, and that correct preconditioners have."""
+
+import numpy as np
+import pytest
+import torch
+
+from gradoracle.cases import FORMATS
+from gradoracle.cases.kfac_steps import Hyperparameters, Pass, Schedule, Step, StepsCase
+from gradoracle.cases.layers import Linear
+
+from .reference import run_steps, verdict_of
+
+
+def one_step(layer, ranks, loss_scale=1.0, **fields):
+    size = len(layer.inputs) // ranks
+    passes = (Pass("train", tuple((rank * size, (rank + 1) * size) for rank in range(ranks))),)
+    return StepsCase(layers=(layer,), steps=(Step(passes=passes, loss_scale=loss_scale),), **fields)
+
+
+@pytest.mark.parametrize("upstream", [10.75, 10.875, 11.0625, 11.25])
+def test_a_scaled_upstream_may_round_alike_on_every_rank(upstream):
+    layer = Linear(inputs=np.ones((64, 1)), upstream=np.full((64, 1), upstream), bias=False)
+    case = one_step(layer, 64, loss_scale=3.0, dtype="bfloat16", factor_dtype="float32")
+    unscaled = FORMATS["bfloat16"].round(3 * upstream) / 3
+    outputs = run_steps(case)[0] | {"G/step0/l0": np.full((1, 1), (1 + unscaled**2) / 2)}
+    assert not verdict_of("steps", case, outputs).mismatches
+
+
+def test_an_inverse_may_be_sent_as_one_triangle():
+    random = np.random.default_rng(0)
+    hyper = Hyperparameters(damping=Schedule((0.25,)), kl_clip=Schedule((2.0**100,)))
+    for _ in range(40):
+        inputs = random.integers(8, 64, (2, 4)).astype(float)
+        layer = Linear(inputs=inputs, upstream=np.ones((2, 1)), bias=False)
+        case = one_step(
+            layer, 2, dtype="float32", method="inverse", workers=2, hyperparameters=hyper
+        )
+        outputs, stages = run_steps(case)
+        a, g, plain = (torch.tensor(stages[f"{q}/step0/l0"]).float() for q in ("A", "G", "plain"))
+        inverse = torch.linalg.inv(a + 0.25 * torch.eye(4))
+        gradient = plain / (g + 0.25) @ (inverse.triu() + inverse.triu(1).T)
+        outputs |= {"grad/step0/l0": gradient}
+        assert not verdict_of("steps", case, outputs, stages).mismatches
