@@ -86,7 +86,7 @@ def shrinking(scratch: Path) -> None:
     cells = (
         "tiling/mlp-step[deepspeed-tiled-mlp, zero2, float32, 2 ranks]",
         "clipping/edited-step[deepspeed-engine, zero2, float32, 2 ranks]",
-        "accumulation/token-mean[transformers-trainer, float32, 1 rank]",
+        "accumulation/token-mean[transformers-trainer, float32, 2 ranks]",
     )
     rows = []
     for cell in cells:

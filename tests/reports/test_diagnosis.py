@@ -113,3 +113,7 @@ def test_nothing_is_said_of_random_errors(dtype):
 )
 def test_nothing_is_said_where_the_numbers_are_no_evidence(observed, parts):
     assert diagnose(observed, parts=parts)[1] is None
+
+
+def test_a_bias_that_only_the_norm_shows_is_not_called_a_factor_of_one():
+    assert diagnose(TOTAL * 1.015, dtype="bfloat16")[1] == "the right result × 1.01"

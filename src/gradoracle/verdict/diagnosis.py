@@ -75,9 +75,9 @@ def likenesses(
     telling = _are_distinct(target)
     if fits and telling:
         named = next((words for value, words in _products(factors) if is_multiple(value)), None)
-        shown = next(
-            (short for n in range(2, 7) if is_multiple(short := float(f"{factor:.{n}g}"))), factor
-        )
+        roundings = (float(f"{factor:.{digits}g}") for digits in range(2, 7))
+        # Where only the error's norm is too large, 1 fits each element.
+        shown = next((short for short in roundings if short != 1 and is_multiple(short)), factor)
         yield Likeness("factor", f"the right result × {named or f'{shown:.9g}'}")
     yield Likeness(WRONG_VALUES, _pattern(observed, target, held))
     if fits and not telling:
