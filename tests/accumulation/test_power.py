@@ -1,7 +1,11 @@
 """A small budget shows and names faults, and reaches every trait."""
 
+import numpy as np
 import pytest
-from in_process import cases_of, shows
+from in_process import cases_of, shows, signatures
+
+from benchmarks.cells import BenchCell
+from gradoracle.cases.accumulation import AccumulationCase
 
 
 @pytest.mark.parametrize(
@@ -20,8 +24,21 @@ def test_a_fault_is_caught_and_named(name, fault, signature):
 
 
 def test_an_ignored_accumulation_dtype_is_named():
-    fault = "float32 accumulation is ignored"
-    assert shows("synced: narrow sum", fault, "accumulation/window", "bfloat16", count=60)
+    case = AccumulationCase(
+        dtype="bfloat16",
+        shapes=((1,),),
+        windows=(tuple(((np.array([gradient]),),) for gradient in (512.0, 1.0)),),
+        microbatches=2,
+        groups=(0,),
+        learning_rates=(1.0,),
+        inspect=True,
+        accumulation_dtype="float32",
+        communication_dtype="float32",
+    )
+    cell = BenchCell("accumulation/window", "bfloat16")
+    assert "wide-sum-is-visible" in case.traits
+    assert not cell.verdict(case).mismatches
+    assert "synced: narrow sum" in signatures(cell.verdict(case, "float32 accumulation is ignored"))
 
 
 @pytest.mark.parametrize("name", ["window", "loader", "token-mean"])

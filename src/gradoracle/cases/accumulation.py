@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from gradoracle.cases.arrays import Array, IntArray
 from gradoracle.cases.case import Case, counted
 from gradoracle.cases.facts import Convention, Operation
-from gradoracle.cases.formats import DType
+from gradoracle.cases.formats import FORMATS, DType
 from gradoracle.cases.training import STEP_CHOICES, STEP_FORMATS, StepsCase
 
 IGNORED_LABEL = -100
@@ -34,7 +36,10 @@ class AccumulationCase(StepsCase):
         return position == window_length - 1 or position in self.early_syncs
 
     def trait_table(self) -> dict[str, bool]:
-        return super().trait_table() | {
+        traits = super().trait_table()
+        if self.dtype in ("bfloat16", "float16"):
+            traits["wide-sum-is-visible"] = self._shows_a_wide_sum()
+        return traits | {
             "five-or-more-microbatches": self.microbatches > 4,
             "short-last-window": len(self.windows[-1]) < self.microbatches,
             "early-sync": bool(self.early_syncs),
@@ -46,6 +51,15 @@ class AccumulationCase(StepsCase):
             "float16-communication": self.communication_dtype == "float16",
             "sum-over-ranks": self.sum_over_ranks,
         }
+
+    def _shows_a_wide_sum(self) -> bool:
+        """Whether a sum that the dtype cannot hold is read, with no other rounding to hide it."""
+        wide = self.accumulation_dtype == self.communication_dtype == "float32"
+        if not (wide and self.inspect and self.microbatches in (2, 4, 8)):
+            return False
+        columns = zip(*(microbatch[0] for microbatch in self.windows[0]), strict=True)
+        sums = (np.sum([g for g in column if g is not None], axis=0) for column in columns)
+        return any((FORMATS[self.dtype].round(total) != total).any() for total in sums)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
