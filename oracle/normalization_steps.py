@@ -45,7 +45,7 @@ class Arithmetic:
 
     def stored_square(self, values: Array) -> Array:
         """A value that may underflow to zero, but never below."""
-        return np.maximum(self.stored(values), 0)
+        return np.maximum(self.stored(self.rounding.flushed(values, self.role)), 0)
 
     def mean_square(self, values: Array, axis: int) -> Array:
         total = self.rounding.sum(values * values, axis, self.wide_role)

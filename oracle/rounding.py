@@ -49,6 +49,10 @@ class Rounding:
         """A tensor that is written in a format: rounded once, with gradual underflow."""
         return values
 
+    def flushed(self, values: Array, role: str) -> Array:
+        """Values too small for the format may become exactly zero. Mark this before a division."""
+        return values
+
     def converted(self, values: Array, role: str) -> Array:
         """A stored tensor that is copied into another format. Only a coarser one rounds it."""
         return values
@@ -116,6 +120,12 @@ class Perturbed(Rounding):
     def stored(self, values: Array, role: str = "store") -> Array:
         underflow = self._formats[role].smallest_subnormal / 2 * (values != 0)
         return self._move(values, np.maximum(np.abs(values) * self._roundoff(role), underflow))
+
+    def flushed(self, values: Array, role: str) -> Array:
+        # A random move seldom lands on zero, which is where real rounding puts all of these.
+        lost = np.abs(values) < self._formats[role].smallest_subnormal / 2
+        lost[::2] = False
+        return np.where(lost, 0.0, values)
 
     def converted(self, values: Array, role: str) -> Array:
         coarser = self._formats[role].precision < self._formats["store"].precision

@@ -60,6 +60,13 @@ def test_underflow_is_allowed_where_a_result_is_stored():
     assert verdict.weak
 
 
+def test_some_runs_flush_a_value_that_is_too_small_to_zero():
+    rounding = Perturbed({"store": FORMATS["float16"]}, seed=0)
+    runs = rounding.flushed(rounding.lift([2.6e-8, 3.5e-8]), "store")
+    assert rounding.exact(runs).all()
+    assert list((runs == 0).sum(0)) == [16, 0]
+
+
 def test_an_exact_result_allows_no_error():
     def exact(*_):
         return {"out": Within([1.0])}
