@@ -180,8 +180,11 @@ class Search:
             if alike and telling <= case.traits:
                 return group
         same = [group for group in groups if group.signature == mismatch.signature]
-        crowded = len(same) >= _MOST_GROUPS_PER_SIGNATURE or self._shrinks >= _MOST_SHRINKS
-        return same[0] if same and (crowded or not same[0].shrunk) else None
+        if same and (len(same) >= _MOST_GROUPS_PER_SIGNATURE or not same[0].shrunk):
+            return same[0]
+        # With no shrinks left, one group takes the rest, so that a further fault is still shown.
+        spent = self._shrinks >= _MOST_SHRINKS
+        return next((group for group in same if spent and not group.shrunk), None)
 
     def _shrink(self, group: Group, drawn: Drawn) -> None:
         def fails(case: Case) -> bool:

@@ -90,6 +90,18 @@ def test_a_correct_function_passes_on_the_number_of_cases_asked_for(tmp_path):
     assert (result.status, result.passed_cases, result.findings) == ("pass", 40, ())
 
 
+def test_a_second_fault_is_shown_when_no_shrinks_are_left(tmp_path, monkeypatch):
+    def halves_the_norm_under_either_option(case):
+        outputs = correct(case)
+        return outputs | {"norm": outputs["norm"] / 2} if any(case.options.values()) else outputs
+
+    monkeypatch.setattr("gradoracle.conformance.search._MOST_SHRINKS", 1)
+    first, rest = search(halves_the_norm_under_either_option, tmp_path).findings
+    assert first.signature == rest.signature
+    assert (first.shrunk, rest.shrunk) == (True, False)
+    assert not set(first.traits) <= set(rest.traits)
+
+
 def test_two_faults_in_one_cell_are_both_found_and_shrunk(tmp_path):
     result = search(also_halves_the_fused_norm, tmp_path)
     assert result.status == "fail"
