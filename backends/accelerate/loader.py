@@ -103,8 +103,9 @@ def accumulate_with_ddp(case: LoaderCase, context: Context) -> Observation:
 
 
 def require_deepspeed(context: Context) -> None:
-    if not find_spec("deepspeed"):
-        raise Unsupported("the plugin needs DeepSpeed: pip install deepspeed")
+    for needed in ("deepspeed", "transformers"):
+        if not find_spec(needed):
+            raise Unsupported(f"Accelerate's DeepSpeed plugin needs {needed}: pip install {needed}")
     from gradoracle.backends.deepspeed.engine import join
 
     join()
