@@ -126,7 +126,8 @@ def optax(session: nox.Session) -> None:
     """The example adapter that uses no torch."""
     python = _layer(session, "optax", [(*CONSTRAINED, "optax")]) if BASE.managed else BASE.python
     adapter = "examples/optax/optax_adapter.py:Optax"
-    _run(session, python, REPORTS / "optax", "--backend", adapter, *session.posargs)
+    selection = ("--backend", adapter, "--known", "examples/optax/known.toml")
+    _run(session, python, REPORTS / "optax", *selection, *session.posargs)
 
 
 @on_base

@@ -1,7 +1,7 @@
 """An adapter that uses no torch: optax's clipping, on JAX.
 
 pip install optax
-gradoracle run --backend examples/optax/optax_adapter.py:Optax
+gradoracle run --backend examples/optax/optax_adapter.py:Optax --known examples/optax/known.toml
 """
 
 from typing import Any
