@@ -79,7 +79,7 @@ def run(
 ) -> None:
     """Check backends against the oracles; by default, all that are installed.
 
-    Each filter can be given several times.
+    Each filter can be given several times. A cell needs one value of each, and every --match.
     """
     from gradoracle import front
     from gradoracle.conformance.selection import Selection

@@ -74,7 +74,7 @@ def verify(
     name: Annotated[str, Option(help="The runtime's name, for the report.")] = "runtime",
     runtime_version: Annotated[str, Option(help="Its version, for the report.")] = "unknown",
     device: Annotated[str, Option(help="What it ran on, for the report.")] = "cpu",
-    match: Annotated[Texts, Option(help="Only cases whose id has this text.")] = None,
+    match: Annotated[Texts, Option(help="Only cases whose id has each text.")] = None,
     known: Annotated[list[Path] | None, Option(help="A file of your own deviations.")] = None,
     strict_range: Annotated[
         bool, Option("--strict-range", help="Let range requirements fail the run.")
