@@ -1,6 +1,7 @@
 """A new Accelerator for each case, confirmed to run as the case asks."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwar
 from torch.nn.parallel import DistributedDataParallel
 
 from gradoracle.backends import Context
+from gradoracle.errors import Unsupported
 
 
 def forget_state() -> None:
@@ -42,3 +44,9 @@ def new_accelerator(context: Context, *, find_unused: bool = False, **arguments:
 def confirm_distributed(model: object, context: Context) -> None:
     if context.world_size > 1 and not isinstance(model, DistributedDataParallel):
         raise RuntimeError(f"Accelerate prepared a {type(model).__name__}, not a DDP model")
+
+
+def require_plugin_packages() -> None:
+    for needed in ("deepspeed", "transformers"):
+        if not find_spec(needed):
+            raise Unsupported(f"Accelerate's DeepSpeed plugin needs {needed}: pip install {needed}")

@@ -5,8 +5,11 @@ from typing import Any
 from accelerate.utils import DeepSpeedPlugin
 
 from gradoracle.backends import Context
-from gradoracle.backends.accelerate.accelerator import forget_state, new_accelerator
-from gradoracle.backends.accelerate.loader import require_deepspeed
+from gradoracle.backends.accelerate.accelerator import (
+    forget_state,
+    new_accelerator,
+    require_plugin_packages,
+)
 from gradoracle.backends.deepspeed.configured import Train, configured_backend
 from gradoracle.backends.probe import Inputs, Probe
 
@@ -14,7 +17,7 @@ from gradoracle.backends.probe import Inputs, Probe
 def _start(
     probe: Probe, optimizer: Any, config: dict[str, Any], context: Context
 ) -> tuple[Any, Train]:
-    require_deepspeed(context)
+    require_plugin_packages()
     forget_state()
     accelerator = new_accelerator(
         context,

@@ -14,12 +14,12 @@ from gradoracle.backends.accelerate.accelerator import (
     confirm_distributed,
     forget_state,
     new_accelerator,
+    require_plugin_packages,
 )
 from gradoracle.backends.probe import Probe, observed, scheduler_for
 from gradoracle.backends.tensors import to_tensor
 from gradoracle.cases import Observation
 from gradoracle.cases.accumulation import LoaderCase
-from gradoracle.errors import Unsupported
 
 if find_spec("deepspeed"):
     # A broken DeepSpeed is reported by the plugin's own cells, not by all of Accelerate's.
@@ -103,9 +103,7 @@ def accumulate_with_ddp(case: LoaderCase, context: Context) -> Observation:
 
 
 def require_deepspeed(context: Context) -> None:
-    for needed in ("deepspeed", "transformers"):
-        if not find_spec(needed):
-            raise Unsupported(f"Accelerate's DeepSpeed plugin needs {needed}: pip install {needed}")
+    require_plugin_packages()
     from gradoracle.backends.deepspeed.engine import join
 
     join()
