@@ -114,15 +114,7 @@ def main() -> int:
     print_table(
         "Seeds on which each fault is caught",
         ["Property", "Fault", *RULES, "Cells that fail, by seed"],
-        (
-            [
-                f.property_id,
-                f.name,
-                *(len(seeds[f, rule]) for rule in RULES),
-                " ".join(str(cells[f, seed]) for seed in range(options.seeds)),
-            ]
-            for f in faults
-        ),
+        map(fault_row, faults),
     )
     groups = {family: [f for f in faults if f.family == family] for family in FAMILIES}
     groups["subtle"] = [fault for fault in faults if fault.subtle]
