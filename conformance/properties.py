@@ -51,9 +51,14 @@ class Property:
         return self.requires.get(quantity) or next(iter(self.requires.values()))
 
     def space(self, variant: Variant, dtype: DType, world_size: int) -> Space:
-        mesh, choices = variant.mesh_on(world_size), self.operation.choices_of(variant)
-        tf32 = "tf32-products" in variant.shortcuts
-        return Space(dtype=dtype, mesh=mesh, choices=choices, options=variant.options, tf32=tf32)
+        return Space(
+            dtype=dtype,
+            mesh=variant.mesh_on(world_size),
+            meshes=tuple(variant.meshes_on(world_size)),
+            choices=self.operation.choices_of(variant),
+            options=variant.options,
+            tf32="tf32-products" in variant.shortcuts,
+        )
 
     def judge(self, variant: Variant, dtype: DType) -> Judge:
         return Judge(

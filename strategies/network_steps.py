@@ -30,7 +30,7 @@ def network_cases(draw: st.DrawFn, space: Space, clipped: bool = False) -> Netwo
     moves = clipped and loss_scale != 1
     overflows = moves and space.choose(draw, "non_finite")
     steps = pick(draw, (2, 2, 3) if overflows else (1, 2, 2))
-    replicas = space.mesh.data * space.mesh.shard
+    replicas = space.mesh.replicas
     microbatches = pick(draw, (1, 2, 2) if clipped else (1, 2, 2, 3, 4))
     per_token = (steps, replicas, microbatches, between(draw, 1, 4))
     fill = draw_filler(draw, space.weight_format, _PATTERNS)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from gradoracle.cases import FORMATS, DType, Format, Scalar
-from gradoracle.cases.mesh import OnMesh, also_flat
+from gradoracle.cases.mesh import Mesh, OnMesh, also_flat
 
 T = TypeVar("T")
 
@@ -21,6 +21,8 @@ _LARGEST_DRAW = 64
 @dataclass(frozen=True, kw_only=True)
 class Space(OnMesh):
     dtype: DType = "float32"
+    meshes: tuple[Mesh, ...] = ()
+    """Those that a case may draw, if there are others than `mesh`."""
     choices: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
     """The operation's choices, less those that the variant cannot run."""
     options: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
@@ -44,6 +46,9 @@ class Space(OnMesh):
 
     def choose(self, draw: st.DrawFn, name: str) -> Any:
         return pick(draw, self.choices[name])
+
+    def draw_mesh(self, draw: st.DrawFn) -> Mesh:
+        return pick(draw, self.meshes or (self.mesh,))
 
     def draw_options(self, draw: st.DrawFn) -> dict[str, Scalar]:
         return {name: pick(draw, values) for name, values in self.options.items()}

@@ -70,7 +70,7 @@ class Counterexample(BaseModel, frozen=True, extra="forbid"):
             ranks = getattr(case, "world_size", self.cell.world_size)
         if case.dtype != self.cell.dtype:
             raise BadInput(f"{path}: the case is {case.dtype} but its cell is {self.cell.dtype}")
-        if ranks != self.cell.world_size == self.cell.mesh.data:
+        if ranks != self.cell.world_size:
             raise BadInput(f"{path}: the case is for {counted(ranks, 'rank')}, unlike its cell")
         return case
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gradoracle.cases.arrays import Array
 from gradoracle.cases.case import Case, Scalar
 from gradoracle.cases.formats import FORMATS, Format, resolve_format
-from gradoracle.cases.mesh import Mesh
+from gradoracle.cases.mesh import AXES, Mesh, meshes_along
 from gradoracle.cases.shortcuts import SHORTCUTS, TF32, with_shortcuts
 from gradoracle.errors import BadInput, require_one_of
 from gradoracle.names import DTYPES
@@ -45,6 +45,8 @@ class Variant:
     zero_stage: int | None = None
     min_ranks: int = 1
     max_ranks: int | None = 1
+    axes: tuple[str, ...] = ("data",)
+    """Of the mesh. With others than these, each has at least two ranks: see `meshes_on`."""
     unsupported: Mapping[str, str] = field(default_factory=dict)
     """Why a dtype or a device cannot run, by its name."""
     gaps: Mapping[str, str] = field(default_factory=dict)
@@ -99,10 +101,21 @@ class Variant:
         return {*self.orders, *implied} & set(SHORTCUTS)
 
     def runs_on(self, world_size: int) -> bool:
-        return self.min_ranks <= world_size <= (self.max_ranks or world_size)
+        within = self.min_ranks <= world_size <= (self.max_ranks or world_size)
+        return within and bool(self.meshes_on(world_size))
+
+    @property
+    def has_mesh(self) -> bool:
+        """Whether its ranks are more than plain replicas."""
+        return self.axes != ("data",)
+
+    def meshes_on(self, world_size: int) -> list[Mesh]:
+        """Those that its cases may draw."""
+        return meshes_along(self.axes, world_size, self.zero_stage)
 
     def mesh_on(self, world_size: int) -> Mesh:
-        return Mesh(data=world_size, zero_stage=self.zero_stage)
+        """The one that stands for them all in a cell."""
+        return self.meshes_on(world_size)[0]
 
 
 @dataclass(frozen=True)
@@ -210,6 +223,10 @@ class Operation:
         """Raise `BadInput` if the variant declares something that this operation does not have."""
         if variant.autocast and self.autocast is None:
             raise BadInput(f"{self.name} is not specified under autocast")
+        for axis in variant.axes:
+            require_one_of("axis", axis, AXES)
+        if not variant.axes or len(set(variant.axes)) < len(variant.axes):
+            raise BadInput(f"axes must name at least one axis, and none twice, not {variant.axes}")
         for dtype in variant.dtypes if variant.autocast else ():
             require_one_of("dtype under autocast", dtype, AUTOCAST_DTYPES)
         for device, facts in variant.on_device.items():

@@ -1,14 +1,19 @@
 """How a network and its data are laid out over ranks."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, TypeVar
 
 from gradoracle.cases.case import counted
 
+AXES = ("pipeline", "data", "shard", "expert", "sequence", "tensor")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """The size of each axis of ranks. Only those along `data` and `shard` get other examples."""
+    """The size of each axis of ranks. Examples differ along `data`, `shard` and `expert`."""
 
     data: int = 1
     shard: int = 1
@@ -22,6 +27,11 @@ class Mesh:
     def world_size(self) -> int:
         return self.data * self.shard * self.tensor * self.sequence * self.pipeline * self.expert
 
+    @property
+    def replicas(self) -> int:
+        """How many batches a microbatch consists of."""
+        return self.data * self.shard * self.expert
+
     def describe(self) -> str:
         """As in a cell's id: `2 ranks`, or `4 ranks, tensor-parallel`."""
         splits = {
@@ -32,6 +42,18 @@ class Mesh:
         }
         named = [name for name, size in splits.items() if size > 1]
         return ", ".join([counted(self.world_size, "rank"), *named])
+
+
+def meshes_along(axes: Sequence[str], world_size: int, zero_stage: int | None = None) -> list[Mesh]:
+    """Every way to lay the ranks out with at least two along each axis. Replicas may be one."""
+    if tuple(axes) == ("data",):
+        return [Mesh(data=world_size, zero_stage=zero_stage)]
+    divisors = [size for size in range(2, world_size + 1) if world_size % size == 0]
+    return [
+        Mesh(**dict(zip(axes, sizes, strict=True)), zero_stage=zero_stage)
+        for sizes in product(divisors, repeat=len(axes))
+        if math.prod(sizes) == world_size
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

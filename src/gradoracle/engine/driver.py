@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gradoracle.engine.profiles import PROFILES
 from gradoracle.engine.selection import Selection
 from gradoracle.engine.session import Recorder
 from gradoracle.errors import BadInput, ExitStatus
@@ -83,7 +84,7 @@ def default_workers(selection: Selection) -> int:
         return 1  # Other kinds of device may admit only one process.
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    fitting = cores // max(selection.effective_world_sizes)
+    fitting = cores // max(selection.world_sizes or PROFILES[selection.profile].world_sizes)
     return min(max(fitting, 2), cores, _MOST_DEFAULT_WORKERS)
 
 

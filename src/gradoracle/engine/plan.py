@@ -110,7 +110,7 @@ def _plan_backend(
         return
     for world_size in selection.effective_world_sizes:
         for runnable in runnable_cells(spec, backend, world_size, device):
-            if not _is_selected(runnable.cell, selection):
+            if not _is_selected(runnable, selection):
                 continue
             unsupported = {**runnable.variant.gaps, **runnable.variant.unsupported}
             if reason := unsupported.get(runnable.cell.dtype) or unsupported.get(device):
@@ -134,13 +134,15 @@ def _obstacle(spec: str) -> str | None:
     return None if is_external(spec) else library(spec).obstacle
 
 
-def _is_selected(cell: Cell, selection: Selection) -> bool:
+def _is_selected(runnable: RunnableCell, selection: Selection) -> bool:
+    cell = runnable.cell
     only_for = {} if selection.world_sizes else PROFILES[selection.profile].only_for
+    belongs = only_for.get(cell.world_size)
     # The quick profile has real sizes only if they are asked for by name.
     asked = selection.profile != "quick" or any(REAL_SIZE in text for text in selection.matching)
     return (
         (asked or REAL_SIZE not in cell.name)
-        and cell.family == only_for.get(cell.world_size, cell.family)
+        and (belongs is None or belongs(runnable.variant, runnable.prop))
         and cell.family in (selection.families or SELECTABLE_FAMILIES)
         and cell.dtype in (selection.dtypes or DTYPES)
         and (not selection.zero_stages or cell.zero_stage in selection.zero_stages)

@@ -74,7 +74,8 @@ class Selection:
 
     @property
     def effective_world_sizes(self) -> tuple[int, ...]:
-        return tuple(sorted(set(self.world_sizes))) or PROFILES[self.profile].world_sizes
+        profile = PROFILES[self.profile]
+        return tuple(sorted(set(self.world_sizes or (*profile.world_sizes, *profile.only_for))))
 
     def deviations(self) -> list[Deviation]:
         """The entries in force. `no_known` drops the built-in ones, not the user's."""
