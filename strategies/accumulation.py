@@ -12,8 +12,13 @@ from gradoracle.cases.accumulation import (
     LoaderCase,
     TokenCase,
 )
+from gradoracle.cases.window import CountChange
 from gradoracle.strategies.space import Space, between, pick, sometimes
 from gradoracle.strategies.training import draw_steps
+from gradoracle.strategies.window import draw_interruptions, draw_other_count
+
+# Powers of two, so that splitting a loss rounds nothing by itself.
+_SHARES = ((0.5, 0.5), (0.5, 0.25, 0.25))
 
 
 @st.composite
@@ -21,10 +26,18 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
     microbatches = pick(draw, (1, 2, 2, 3, 3, 4, 5, 7))
     loss_scale = space.choose(draw, "loss_scale")
     scale = min(1.0, 8 / loss_scale) if space.dtype == "float16" else 1 / loss_scale
-    steps = draw_steps(draw, space, scale, loss_scale, microbatches)
-    if microbatches > 1 and space.choose(draw, "short_window"):
-        short = steps.windows[-1][: between(draw, 1, microbatches - 1)]
-        steps = replace(steps, windows=(*steps.windows[:-1], short))
+    later = microbatches
+    if space.choose(draw, "count_change"):
+        later = draw_other_count(draw, microbatches)
+    steps = draw_steps(draw, space, scale, loss_scale, max(microbatches, later))
+    windows = steps.windows
+    first = between(draw, 1, len(windows) - 1) if later != microbatches and windows[1:] else None
+    change = CountChange(window=first, microbatches=later) if first else None
+    lengths = [later if first and step >= first else microbatches for step in range(len(windows))]
+    if lengths[-1] > 1 and space.choose(draw, "short_window"):
+        lengths[-1] = between(draw, 1, lengths[-1] - 1)
+    windows = tuple(window[:length] for window, length in zip(windows, lengths, strict=True))
+    steps = replace(steps, windows=windows, microbatches=microbatches)
     early_syncs: tuple[int, ...] = ()
     if microbatches > 1 and space.choose(draw, "early_sync"):
         early_syncs = tuple(position for position in range(microbatches - 1) if sometimes(draw))
@@ -35,7 +48,7 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
     if can_match and sometimes(draw):
         # A wide accumulator shows only if nothing rounds its sum before it is read.
         communication_dtype, inspect = accumulation_dtype, True
-    return AccumulationCase(
+    case = AccumulationCase(
         **vars(steps),
         early_syncs=early_syncs,
         inspect=inspect,
@@ -43,7 +56,12 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
         accumulation_dtype=accumulation_dtype,
         communication_dtype=communication_dtype,
         sum_over_ranks=space.choose(draw, "sum_over_ranks"),
+        count_change=change,
     )
+    one_forward = space.choose(draw, "several_backwards")
+    if one_forward or space.choose(draw, "physical_batches"):
+        case = replace(case, shares=pick(draw, _SHARES), one_forward=one_forward)
+    return replace(case, interruptions=draw_interruptions(draw, space, case.places()))
 
 
 @st.composite
@@ -63,13 +81,13 @@ def loader_cases(draw: st.DrawFn, space: Space) -> LoaderCase:
         samples = random.integers(-20, 21, (count, between(draw, 1, 5))) / 4
     epochs = pick(draw, (1, 2, 2, 3))
     inner_loop = None
-    if sometimes(draw, 3):
+    if space.choose(draw, "inner_loop"):
         after_batch = between(draw, 0, batches - 1)
         inner_loop = InnerLoop(
             after_batch=after_batch, ending="abandoned" if sometimes(draw) else "exhausted"
         )
-    abandons = epochs > 1 and batches > 1 and sometimes(draw, 4)
-    return LoaderCase(
+    abandons = epochs > 1 and batches > 1 and space.choose(draw, "abandoned_epoch")
+    case = LoaderCase(
         dtype=space.dtype,
         world_size=space.world_size,
         samples=samples,
@@ -79,13 +97,21 @@ def loader_cases(draw: st.DrawFn, space: Space) -> LoaderCase:
         drop_last=drop_last,
         scheduled=sometimes(draw),
         sync_each_batch=space.choose(draw, "sync_each_batch"),
-        sync_at_epoch_end=not sometimes(draw, 5),
+        sync_at_epoch_end=space.choose(draw, "sync_at_epoch_end"),
         # Without padding, ranks that run out of batches at different times would wait for ever.
-        even_batches=not (missing < batch_size and sometimes(draw, 3)),
+        even_batches=missing >= batch_size or space.choose(draw, "even_batches"),
         inner_loop=inner_loop,
         abandon_after=between(draw, 0, batches - 2) if abandons else None,
         options=space.draw_options(draw),
     )
+    if space.choose(draw, "count_change"):
+        anywhere = space.choose(draw, "count_change_in_epoch")
+        starts = [n for n, w in enumerate(case.places()) if n and w and (anywhere or not w[0][1])]
+        if starts:
+            later = draw_other_count(draw, case.microbatches)
+            change = CountChange(window=pick(draw, starts), microbatches=later)
+            case = replace(case, count_change=change)
+    return replace(case, interruptions=draw_interruptions(draw, space, case.places()))
 
 
 @st.composite

@@ -44,8 +44,8 @@ class AcceleratedLoop(Loop):
     def loss_scale(self) -> float:
         return float(self.accelerator.scaler.get_scale()) if self.accelerator.scaler else 1.0
 
-    def backward(self, loss: torch.Tensor) -> None:
-        self.accelerator.backward(loss)
+    def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
+        self.accelerator.backward(loss, **arguments)
 
     def clip_by_norm(self, limit: float, norm_type: float) -> Any:
         return self.accelerator.clip_grad_norm_(self.model.parameters(), limit, norm_type)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from gradoracle.backends.kit.probe import (
     observed,
     probe_for,
     scheduler_for,
-    sgd,
+    sgd_or_several,
 )
+from gradoracle.backends.kit.window import evaluating, other_inputs, shared_folder, wait_for_ranks
 from gradoracle.backends.protocol import Context
 from gradoracle.cases import Case, Only, Scalar, Variant
 from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.clipping import ClippedStepsCase
 from gradoracle.cases.network_steps import AnyStepsCase, NetworkStepsCase
+from gradoracle.cases.window import Work
 
 NO_SCALER = {"loss_scale": Only((1.0,), "no loss scaler is in use")}
 NO_SKIPPING = {"non_finite": Only((None,), "only a loss scaler skips steps")}
@@ -59,7 +62,8 @@ class Loop:
         self.context = context
         self.probe: Any = probe or probe_for(case, context)
         self.model: Any = self.probe
-        self.optimizer: Any = sgd(self.probe, case)
+        self.optimizer: Any = sgd_or_several(self.probe, case)
+        self.microbatches = case.microbatches
         self.scheduler = scheduler_for(self.optimizer, getattr(case, "scheduled", False))
 
     @classmethod
@@ -76,17 +80,35 @@ class Loop:
         """The context for one microbatch's forward and backward."""
         return nullcontext()
 
-    def backward(self, loss: torch.Tensor) -> None:
-        torch.autograd.backward(loss / self.case.microbatches)
+    def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
+        torch.autograd.backward(loss / self.microbatches, **arguments)
+
+    def set_microbatches(self, count: int) -> None:
+        self.microbatches = count
 
     def begin_window(self, inputs: Sequence[Any]) -> None:
         self._inputs = inputs
 
     def run_microbatch(self, position: int, sync: bool) -> None:
-        with self.syncing(sync):
-            with self.casting():
-                loss = self.model(self._inputs[position])
-            self.backward(loss)
+        shares = getattr(self.case, "shares", (1.0,))
+        one_forward, loss = getattr(self.case, "one_forward", False), None
+        for part, share in enumerate(shares, 1):
+            last = part == len(shares)
+            with self.syncing(sync and last):
+                if loss is None or not one_forward:
+                    loss = self.forward(self._inputs[position])
+                keep = {"retain_graph": True} if one_forward and not last else {}
+                self.backward(loss if share == 1 else loss * share, **keep)
+
+    def forward(self, inputs: Any) -> Any:
+        with self.casting():
+            return self.model(inputs)
+
+    def end_microbatch(self, last: bool) -> None:
+        if last:
+            self.step()
+            self.scheduler.step()
+            self._clear()
 
     def casting(self) -> Any:
         """The context for one forward."""
@@ -117,6 +139,20 @@ class Loop:
     def gradients(self) -> list[Any]:
         return [weight.grad for weight in self.probe.weights]
 
+    def log_gradients(self) -> None:
+        """Read what a logger would."""
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.norm().item()
+
+    def save(self, folder: Path) -> None:
+        """Write a checkpoint. A loop that offers `saving` or `resuming` has this."""
+        raise TypeError(f"{type(self).__name__} cannot save")
+
+    def loaded(self, folder: Path) -> "Loop":
+        """A loop of fresh objects that has read the checkpoint."""
+        raise TypeError(f"{type(self).__name__} cannot load")
+
     def clipped_steps(self, case: ClippedStepsCase) -> dict[str, Any]:
         outputs: dict[str, Any] = {}
         for step, window in enumerate(case.windows):
@@ -135,20 +171,22 @@ class Loop:
 
     def accumulate(self, case: AccumulationCase) -> dict[str, Any]:
         outputs: dict[str, Any] = {}
+        loop = self  # Resuming puts another in its place.
         for step, window in enumerate(case.windows):
-            self.begin_window([inputs_of(microbatch, case, self.context) for microbatch in window])
+            if loop.microbatches != case.microbatches_in(step):
+                loop.set_microbatches(case.microbatches_in(step))
+            loop.begin_window([inputs_of(microbatch, case, self.context) for microbatch in window])
             for position in range(len(window)):
                 place = f"step{step}/micro{position}"
                 sync = case.syncs(position, len(window))
-                self.run_microbatch(position, sync)
+                loop.run_microbatch(position, sync)
+                loop._after(case.work_at((step, position), before_update=True), case)
                 if case.inspect and (sync or self.sees_local):
-                    outputs |= self._gradients(f"{'synced' if sync else 'local'}/{place}")
-                if position == len(window) - 1:
-                    self.step()
-                    self.scheduler.step()
-                    self._clear()
-                outputs |= observed(f"weight/{place}", self.weights())
-                outputs[f"lr/{place}"] = self.optimizer.param_groups[0]["lr"]
+                    outputs |= loop._gradients(f"{'synced' if sync else 'local'}/{place}")
+                loop.end_microbatch(position == len(window) - 1)
+                loop = loop._after(case.work_at((step, position), before_update=False), case)
+                outputs |= observed(f"weight/{place}", loop.weights())
+                outputs[f"lr/{place}"] = loop.optimizer.param_groups[0]["lr"]
         return outputs
 
     def network_steps(self, case: NetworkStepsCase) -> dict[str, Any]:
@@ -167,6 +205,26 @@ class Loop:
             self._clear()
             outputs |= self.probe.after_step(step, self.weights(), skipped, self.loss_scale())
         return outputs
+
+    def _after(self, work: Sequence[Work], case: AccumulationCase) -> "Loop":
+        """Do other work, and return the loop that trains on."""
+        loop = self
+        for kind in work:
+            inputs = other_inputs(case.shapes, case.dtype, self.context)
+            if kind == "evaluation":
+                with evaluating(loop.model):
+                    loop.forward(inputs)
+            elif kind == "idle_forward":
+                with loop.syncing(False):
+                    loop.forward(inputs)
+            elif kind == "logging":
+                loop.log_gradients()
+            else:
+                with shared_folder(self.context) as folder:
+                    loop.save(folder)
+                    wait_for_ranks(self.context)
+                    loop = loop.loaded(folder) if kind == "resuming" else loop
+        return loop
 
     def _clip(self, case: ClippedStepsCase | NetworkStepsCase, step: int) -> dict[str, Any]:
         if case.clip == "norm":

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradoracle.backends.kit.network import NetworkModel
 from gradoracle.backends.kit.tensors import snapshot, to_tensor, torch_dtype
+from gradoracle.backends.kit.window import as_one, members
 from gradoracle.backends.protocol import Context
 from gradoracle.cases import Shape
 from gradoracle.cases.accumulation import rate_multiplier
@@ -72,8 +73,19 @@ def sgd(model: Probe | NetworkModel, case: AnyStepsCase) -> torch.optim.SGD:
     return torch.optim.SGD(groups, lr=1.0)
 
 
-def scheduler_for(optimizer: torch.optim.Optimizer, scheduled: bool) -> Any:
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate_multiplier(n * scheduled))
+def sgd_or_several(model: Probe | NetworkModel, case: AnyStepsCase) -> Any:
+    """With the option `several_optimizers`, each group has its own."""
+    whole = sgd(model, case)
+    if not case.options.get("several_optimizers"):
+        return whole
+    return as_one(torch.optim.SGD(group["params"], group["lr"]) for group in whole.param_groups)
+
+
+def scheduler_for(optimizer: Any, scheduled: bool) -> Any:
+    return as_one(
+        torch.optim.lr_scheduler.LambdaLR(each, lambda n: rate_multiplier(n * scheduled))
+        for each in members(optimizer)
+    )
 
 
 def observed(prefix: str, tensors: Iterable[Any]) -> dict[str, Any]:

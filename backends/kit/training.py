@@ -1,6 +1,7 @@
 """What a trainer is handed, with hooks that record the outputs whichever way it loops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,14 +10,23 @@ from torch.utils.data import DataLoader
 
 from gradoracle.backends.kit import repeated
 from gradoracle.backends.kit.language import LanguageModel
-from gradoracle.backends.kit.probe import Probe, inputs_of, observed, probe_for, scheduler_for, sgd
+from gradoracle.backends.kit.probe import (
+    Probe,
+    inputs_of,
+    observed,
+    probe_for,
+    scheduler_for,
+    sgd_or_several,
+)
 from gradoracle.backends.kit.tensors import snapshot, to_tensor, torch_dtype
+from gradoracle.backends.kit.window import members, other_inputs
 from gradoracle.backends.protocol import Context
 from gradoracle.cases import Observation
 from gradoracle.cases.accumulation import AccumulationCase, LoaderCase, TokenCase
 from gradoracle.cases.clipping import ClippedStepsCase
 from gradoracle.cases.network_steps import NetworkStepsCase
 from gradoracle.cases.real_size import RepeatedClipCase
+from gradoracle.cases.window import Place, Work
 
 
 class Training:
@@ -29,10 +39,11 @@ class Training:
         self._outputs: dict[str, Any] = {}
         self._witnesses: dict[str, Any] = {}
         self._batch, self._updates = -1, 0
-        self._updated = False
+        self._recorded = -1  # The last batch before resuming.
+        self._updated = self._aside = False
         model.register_forward_pre_hook(self._next_batch, with_kwargs=True)
         # After the step, since a trainer may run the last backward inside it, as a closure.
-        optimizer.register_step_post_hook(self._stepped)
+        members(optimizer)[-1].register_step_post_hook(self._stepped)
 
     def record(self, output: str, value: Any = None) -> None:
         """Add an output of the current step that no hook can see; by default, the gradients."""
@@ -42,13 +53,33 @@ class Training:
             self._outputs |= self._each(output, self._gradients())
 
     def observation(self) -> Observation:
-        if self._batch >= 0:
-            self._after_batch()
+        self._end_batch()
         return Observation(self._outputs, self._witnesses)
 
-    def _next_batch(self, model: nn.Module, arguments: Any, named: Any) -> None:
-        if self._batch >= 0:
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """A forward in here is no new batch. Nor is one in eval mode under `no_grad`."""
+        self._aside = True
+        yield
+        self._aside = False
+
+    def resumed(self, context: Context) -> "Training":
+        """Fresh objects to load a checkpoint into. They add to this record, from the next batch."""
+        fresh = training(self._case, context)
+        self._end_batch()
+        fresh._outputs, fresh._witnesses = self._outputs, self._witnesses
+        fresh._batch = fresh._recorded = self._batch
+        fresh._updates = self._updates
+        return fresh
+
+    def _end_batch(self) -> None:
+        if self._batch > self._recorded:
             self._after_batch()
+
+    def _next_batch(self, model: nn.Module, arguments: Any, named: Any) -> None:
+        if self._aside or not (model.training or torch.is_grad_enabled()):
+            return
+        self._end_batch()
         self._batch, self._updated = self._batch + 1, False
         self._on_batch([*arguments, *named.values()][0])
 
@@ -78,6 +109,18 @@ class Training:
 class _EachBatch(Training):
     """Weights, the rate and the gradient are outputs of every batch."""
 
+    def work_due(self, *, before_update: bool) -> list[Work]:
+        """What the case asks for after the latest batch."""
+        return list(self._case.work_at(self._position(), before_update=before_update))
+
+    def other_batch(self, context: Context) -> Any:
+        """For an evaluation, or a forward with no backward."""
+        return other_inputs(self._case.shapes, self._case.dtype, context)
+
+    def _position(self) -> Place:
+        places: list[Place] = [place for window in self._case.places() for place in window]
+        return places[min(self._batch, len(places) - 1)]
+
     def _after_update(self) -> None:
         self._record_gradients()
 
@@ -89,16 +132,19 @@ class _EachBatch(Training):
 
     def _record_gradients(self) -> None:
         case = self._case
-        step, position = divmod(self._batch, case.microbatches)
+        step, position = self._position()
         if case.inspect:
             name = "synced" if case.syncs(position, len(case.windows[step])) else "local"
             self._outputs |= observed(f"{name}/{self._place()}", self._gradients())
 
     def _place(self) -> str:
-        return "step{}/micro{}".format(*divmod(self._batch, self._case.microbatches))
+        return "step{}/micro{}".format(*self._position())
 
 
 class _OverLoader(_EachBatch):
+    def other_batch(self, context: Context) -> Any:
+        return torch.zeros(2, dtype=torch.int64, device=context.device)
+
     def _on_batch(self, batch: Any) -> None:
         self._witnesses[f"samples/{self._place()}"] = snapshot(batch)
 
@@ -200,10 +246,10 @@ def training(case: TrainingCase, context: Context) -> Training:
     model = probe_for(case, context)
     if isinstance(case, NetworkStepsCase):
         batches = [batch for step in range(case.steps) for batch in model.batches(step)]
-        return _Network(case, model, sgd(model, case), _as_given(batches))
+        return _Network(case, model, sgd_or_several(model, case), _as_given(batches))
     batches = [inputs_of(microbatch, case, context) for microbatch in case.all_microbatches()]
     kind = _Clipped if isinstance(case, ClippedStepsCase) else _EachBatch
-    return kind(case, model, sgd(model, case), _as_given(batches))
+    return kind(case, model, sgd_or_several(model, case), _as_given(batches))
 
 
 def _sgd(weights: list[Any]) -> torch.optim.SGD:

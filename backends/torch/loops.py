@@ -79,8 +79,8 @@ class Scaling(Loop):
     def loss_scale(self) -> float:
         return self._scaler.get_scale()
 
-    def backward(self, loss: torch.Tensor) -> None:
-        super().backward(self._scaler.scale(loss))
+    def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
+        super().backward(self._scaler.scale(loss), **arguments)
 
     def unscale(self) -> None:
         self._scaler.unscale_(self.optimizer)

@@ -40,10 +40,10 @@ class _Record:
 
 def windows(case: AccumulationCase, machine: Machine) -> list[Observation]:
     ranks, record = case.world_size, _Record(case.world_size)
-    divisor = case.microbatches / (ranks if case.sum_over_ranks else 1)
     for index, shape in enumerate(case.shapes):
         weights = [np.zeros(shape)] * ranks
         for step, window in enumerate(case.windows):
+            divisor = case.microbatches_in(step) / (ranks if case.sum_over_ranks else 1)
             total = Window(
                 machine,
                 shape,
@@ -60,7 +60,8 @@ def windows(case: AccumulationCase, machine: Machine) -> list[Observation]:
                 if not (
                     machine.has("the first of three is dropped") and position == 0 < len(window) - 2
                 ):
-                    total.add(by_rank, case.loss_scale, divisor)
+                    for share in case.shares:
+                        total.add(by_rank, case.loss_scale, divisor / share)
                 idle = by_rank[0] is None and machine.has("an idle parameter is not synced")
                 if (syncs := case.syncs(position, len(window))) and not idle:
                     total.sync()
@@ -87,11 +88,12 @@ def loader(case: LoaderCase, machine: Machine) -> list[Observation]:
         for position, batch in enumerate(_batches(case, machine, padded=case.even_batches)):
             place, seen = f"epoch{epoch}/batch{position}", seen + 1
             record.witness(f"samples/{place}", batch)
-            total.add([case.samples[own].sum(0) for own in batch], 1, case.microbatches)
+            count = case.microbatches_in(updates)
+            total.add([case.samples[own].sum(0) for own in batch], 1, count)
             ends = case.sync_at_epoch_end and position == case.batches_per_epoch - 1
             if machine.has("a short last window is not applied"):
                 ends = False
-            update = ends or seen == case.microbatches
+            update = ends or seen == count
             if update or case.sync_each_batch:
                 total.sync()
             record.show(f"held/{place}/p0", total.held)
@@ -99,7 +101,7 @@ def loader(case: LoaderCase, machine: Machine) -> list[Observation]:
                 rate = rate_multiplier(updates * case.scheduled)
                 weights = _descended(machine, weights, total.held, rate)
                 carried = machine.has("the count of batches carries into the next epoch")
-                updates, seen = updates + 1, seen % case.microbatches * carried
+                updates, seen = updates + 1, seen % count * carried
                 total = Window(machine, shape, ranks, sees_local=True)
             record.show(f"updates/{place}", update)
             record.show(f"weight/{place}/p0", weights)

@@ -45,6 +45,17 @@ CHOICES = {
     "unused": clipping.CHOICES["unused"],
     "early_sync": "Whether there are `early_syncs`",
     "short_window": "Whether the last window has fewer than K microbatches",
+    "inner_loop": "Whether there is one",
+    "abandoned_epoch": "Whether `abandon_after` is set",
+    "evaluation": "A forward on other data, in eval mode and under `no_grad`",
+    "logging": "The gradients or their norm are read, as a logger does",
+    "idle_forward": "A forward on other data in training mode, which gets no backward",
+    "saving": "A checkpoint is saved, and training goes on",
+    "resuming": "After an update, a checkpoint is saved and fresh objects go on from it",
+    "count_change": "K changes between two windows. Over a data loader, as an epoch begins",
+    "count_change_in_epoch": "A `count_change` may also come within an epoch",
+    "physical_batches": "Each of the `shares` has its own forward and backward",
+    "several_backwards": "The `shares` are backward calls on the graph of one forward",
 }
 CONVENTIONS = {
     "short_window": "The divisor of a window with fewer than K microbatches. `divided-by-k` "

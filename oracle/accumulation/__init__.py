@@ -28,6 +28,8 @@ class Backward:
     divisor: float
     syncs: bool
     updates: bool
+    shares: tuple[float, ...] = (1.0,)
+    """Of the loss, if it is differentiated in parts."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def run_schedule(
     training = Training(rounding, schedule[0].gradients.shape[1:], loss_scale, roles)
     states, updates = [], 0
     for backward in schedule:
-        training.backward(rounding.lift(backward.gradients), backward.divisor)
+        for share in backward.shares:
+            training.backward(rounding.lift(backward.gradients), backward.divisor / share)
         held = training.sync() if backward.syncs else training.held()
         if backward.updates:
             training.update(held, rates * rate_multiplier(updates * scheduler_steps))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gradoracle.cases import Array, Facts
+from gradoracle.cases import Facts
 from gradoracle.cases.accumulation import AccumulationCase, LoaderCase
 from gradoracle.oracle.accumulation import Backward, State, run_schedule
 from gradoracle.oracle.accumulation.sampling import witnessed_epochs
@@ -20,9 +20,10 @@ def expect_accumulation(case: AccumulationCase, rounding: Rounding, facts: Facts
     schedule = {
         f"step{step}/micro{position}": Backward(
             gradients=parameters.stack(microbatch),
-            divisor=_divisor(case.microbatches, len(window), facts) / weight,
+            divisor=_divisor(case.microbatches_in(step), len(window), facts) / weight,
             syncs=case.syncs(position, len(window)),
             updates=position == len(window) - 1,
+            shares=case.shares,
         )
         for step, window in enumerate(case.windows)
         for position, microbatch in enumerate(window)
@@ -43,27 +44,17 @@ def expect_accumulation(case: AccumulationCase, rounding: Rounding, facts: Facts
 
 
 def expect_loader(case: LoaderCase, rounding: Rounding, facts: Facts) -> Outputs:
-    lengths = [case.batches_per_epoch] * case.epochs
-    if case.abandon_after is not None:
-        lengths[0] = case.abandon_after + 1
-    windows: list[dict[str, Array]] = [{}]
-    for number, epoch in enumerate(witnessed_epochs(case, facts, lengths, case.even_batches)):
-        for position, batches in enumerate(epoch):
-            gradients = np.array([case.samples[batch].sum(0) for batch in batches])
-            windows[-1][f"epoch{number}/batch{position}"] = gradients
-            ends_epoch = case.sync_at_epoch_end and position == case.batches_per_epoch - 1
-            if ends_epoch or len(windows[-1]) == case.microbatches:
-                windows.append({})
-    schedule = {}
-    for window in windows:
-        # The last window in the list is the one that training leaves unfinished.
-        finished = window is not windows[-1]
-        divisor = _divisor(case.microbatches, len(window) if finished else case.microbatches, facts)
-        for count, (place, gradients) in enumerate(window.items(), 1):
-            updates = finished and count == len(window)
-            syncs = updates or case.sync_each_batch
-            schedule[place] = Backward(
-                gradients=gradients, divisor=divisor, syncs=syncs, updates=updates
+    epochs = witnessed_epochs(case, facts, case.epoch_lengths, case.even_batches)
+    windows, schedule = case.places(), {}
+    for number, window in enumerate(windows):
+        finished, count = window is not windows[-1], case.microbatches_in(number)
+        for epoch, batch in window:
+            updates = finished and (epoch, batch) == window[-1]
+            schedule[f"epoch{epoch}/batch{batch}"] = Backward(
+                gradients=np.array([case.samples[own].sum(0) for own in epochs[epoch][batch]]),
+                divisor=_divisor(count, len(window) if finished else count, facts),
+                syncs=updates or case.sync_each_batch,
+                updates=updates,
             )
 
     def outputs(rounding: Rounding) -> Outputs:

@@ -10,6 +10,7 @@ from gradoracle.cases.case import Case, counted
 from gradoracle.cases.facts import Convention, Operation, UnderAutocast
 from gradoracle.cases.formats import FORMATS, DType
 from gradoracle.cases.training import STEP_CHOICES, STEP_FORMATS, StepsCase
+from gradoracle.cases.window import RARELY, WORK_EXTRAS, Place, WindowCase
 
 IGNORED_LABEL = -100
 
@@ -20,7 +21,7 @@ def rate_multiplier(scheduler_steps: int) -> float:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AccumulationCase(StepsCase):
+class AccumulationCase(WindowCase, StepsCase):
     """Each window ends with a sync and an update. The last window may be short."""
 
     early_syncs: tuple[int, ...] = ()
@@ -35,6 +36,26 @@ class AccumulationCase(StepsCase):
     """In which gradients travel between ranks; None leaves it to the library."""
     sum_over_ranks: bool = False
     """Whether the ranks' gradients are summed, and not averaged."""
+    shares: tuple[float, ...] = (1.0,)
+    """A microbatch goes through in parts, whose losses are these shares of its loss."""
+    one_forward: bool = False
+    """Whether the parts are backward calls on one graph, and not physical batches."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(self.shares) != 1 or min(self.shares) <= 0:
+            raise ValueError(f"shares must be positive and add up to 1, not {self.shares}")
+
+    def places(self) -> list[list[Place]]:
+        return [[(step, n) for n in range(len(window))] for step, window in enumerate(self.windows)]
+
+    def extra_fields(self) -> tuple[str, ...]:
+        return (*super().extra_fields(), "shares", "one_forward")
+
+    def describe(self) -> str:
+        parts = "backward calls" if self.one_forward else "physical batches"
+        split = f", each microbatch in {len(self.shares)} {parts}" * (len(self.shares) > 1)
+        return super().describe() + split + self.work_in_words()
 
     def syncs(self, position: int, window_length: int) -> bool:
         return position == window_length - 1 or position in self.early_syncs
@@ -43,9 +64,14 @@ class AccumulationCase(StepsCase):
         traits = super().trait_table()
         if self.dtype in ("bfloat16", "float16"):
             traits["wide-sum-is-visible"] = self._shows_a_wide_sum()
+        if len(self.shares) > 1:
+            traits["several-backwards" if self.one_forward else "physical-batches"] = True
+        traits["accumulation"] |= len(self.shares) > 1 or bool(self.count_change)
+        last = len(self.windows) - 1
         return traits | {
+            **self.work_traits(),
             "five-or-more-microbatches": self.microbatches > 4,
-            "short-last-window": len(self.windows[-1]) < self.microbatches,
+            "short-last-window": len(self.windows[last]) < self.microbatches_in(last),
             "early-sync": bool(self.early_syncs),
             "inspected": self.inspect,
             "scheduled": self.scheduled,
@@ -124,7 +150,7 @@ class InnerLoop:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LoaderCase(_Epochs):
+class LoaderCase(WindowCase, _Epochs):
     samples: Array
     """[N, P]. A batch's gradient is the sum of its rows."""
     sync_each_batch: bool = False
@@ -142,9 +168,33 @@ class LoaderCase(_Epochs):
     def sample_count(self) -> int:
         return len(self.samples)
 
+    def places(self) -> list[list[Place]]:
+        """The last window is the one that training leaves unfinished. It may be empty."""
+        windows: list[list[Place]] = [[]]
+        for epoch, length in enumerate(self.epoch_lengths):
+            for batch in range(length):
+                windows[-1].append((epoch, batch))
+                ends_epoch = self.sync_at_epoch_end and batch == self.batches_per_epoch - 1
+                if ends_epoch or len(windows[-1]) == self.microbatches_in(len(windows) - 1):
+                    windows.append([])
+        return windows
+
+    @property
+    def epoch_lengths(self) -> list[int]:
+        first = self.batches_per_epoch if self.abandon_after is None else self.abandon_after + 1
+        return [first] + [self.batches_per_epoch] * (self.epochs - 1)
+
+    def describe(self) -> str:
+        return super().describe() + self.work_in_words()
+
     def trait_table(self) -> dict[str, bool]:
         ending = self.inner_loop.ending if self.inner_loop else None
-        return super().trait_table() | {
+        traits = super().trait_table() | self.work_traits()
+        if self.count_change:
+            lengths = [(len(w), self.microbatches_in(n)) for n, w in enumerate(self.places()[:-1])]
+            traits["accumulation"] = True
+            traits["short-last-window"] = any(length < count for length, count in lengths)
+        return traits | {
             "sync-each-batch": self.sync_each_batch,
             "windows-span-epochs": not self.sync_at_epoch_end,
             "no-padding": not self.even_batches,
@@ -213,13 +263,21 @@ ACCUMULATE = Operation(
         "communication_dtype": (None, None, None, "float32", "float32", "bfloat16", "float16"),
         "sum_over_ranks": (False,) * 5 + (True,),
     },
+    extras=WORK_EXTRAS | {"physical_batches": RARELY, "several_backwards": RARELY},
     conventions=_CONVENTIONS | {"accumulates_in": Convention(("own", "communication"))},
     formats=STEP_FORMATS,
 )
 ACCUMULATE_OVER_LOADER = Operation(
     name="accumulate_over_loader",
     case_type=LoaderCase,
-    choices={"sync_each_batch": (False, True)},
+    choices={
+        "sync_each_batch": (False, True),
+        "sync_at_epoch_end": (True,) * 4 + (False,),
+        "even_batches": (True, True, False),
+        "inner_loop": (False, False, True),
+        "abandoned_epoch": RARELY,
+    },
+    extras=WORK_EXTRAS | {"count_change_in_epoch": (False, True)},
     conventions=_CONVENTIONS,
     formats=STEP_FORMATS,
 )
