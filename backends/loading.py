@@ -14,16 +14,16 @@ from typing import get_args
 
 from gradoracle.backends.library import library, library_names
 from gradoracle.backends.protocol import Context, declared_variant
-from gradoracle.cases import Operation, Variant, network_steps
+from gradoracle.cases import Case, Operation, Variant, network_steps
 from gradoracle.cases.facts import Cost
 from gradoracle.cases.rules import MATCH_RULE, Rule, RuleCase
 from gradoracle.errors import BadInput, require_one_of
 from gradoracle.names import DTYPES, family_modules
 
 # Names become part of cell ids, whose grammar uses commas and brackets.
-_LONGEST_NAME = 200
-_NAME = re.compile(rf"[^,\[\]@\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{_LONGEST_NAME}}}")
-_NAME_RULE = f"of up to {_LONGEST_NAME} characters, without commas, square brackets, @ or controls"
+_NAME = re.compile(r"[^,\[\]@\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+_NAME_RULE = "without commas, square brackets, @ or control characters"
+_LONGEST_VERSION = 200
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Loaded:
     """Those that hold the adapter's own code. An exception that starts there is no finding."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
     """Each has the variant of its name."""
+
+    def case_type(self, variant: int) -> type[Case]:
+        return operations().get(self.variants[variant].operation, MATCH_RULE).case_type
 
     def facts_only(self) -> "Loaded":
         """Without the adapter's code, for a process that must not import it."""
@@ -98,7 +101,7 @@ def load(spec: str) -> Loaded:
     if not isinstance(process_groups, Mapping):
         raise BadInput(f'backend {spec}: `process_groups` must be a dict such as {{"cpu": "gloo"}}')
     version = str(getattr(backend, "version", None) or "unknown")
-    version = version[:_LONGEST_NAME].encode(errors="backslashreplace").decode()
+    version = version[:_LONGEST_VERSION].encode(errors="backslashreplace").decode()
     files = files_of(*(each for v in bound for each in (v.run, v.prepare)))
     return Loaded(name, version, bound, dict(process_groups), files, rules)
 

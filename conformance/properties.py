@@ -7,7 +7,8 @@ from functools import cache
 from hypothesis.strategies import SearchStrategy
 
 from gradoracle.cases import Case, DType, Operation, Variant
-from gradoracle.names import DTYPES, family_modules
+from gradoracle.cases.rules import RuleCase
+from gradoracle.names import DTYPES, RULES, family_modules
 from gradoracle.oracle.expected import Oracle, Suspect
 from gradoracle.reports.model import Level
 from gradoracle.strategies import Space
@@ -78,3 +79,11 @@ class Property:
 def all_properties() -> dict[str, Property]:
     modules = family_modules("gradoracle.conformance")
     return {found.id: found for module in modules for found in module.PROPERTIES}
+
+
+def case_type_of(property_id: str) -> type[Case] | None:
+    """None if there is no such property. Users name their own rules, so any of those may exist."""
+    if property_id.startswith(f"{RULES}/"):
+        return RuleCase
+    found = all_properties().get(property_id)
+    return found.operation.case_type if found else None

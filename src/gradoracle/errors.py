@@ -40,8 +40,12 @@ def require_one_of(kind: str, value: object, valid: Iterable[object]) -> None:
     """Raise `BadInput`, listing the valid values, unless `value` is among them."""
     valid = list(valid)
     if value not in valid:
-        listed = ", ".join(map(str, valid)) or "(none)"
-        raise BadInput(f"unknown {kind} {value!r}; the valid ones are: {listed}")
+        raise not_one_of(kind, value, valid)
+
+
+def not_one_of(kind: str, value: object, valid: Iterable[object]) -> BadInput:
+    listed = ", ".join(map(str, valid)) or "(none)"
+    return BadInput(f"unknown {kind} {value!r}; the valid ones are: {listed}")
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:

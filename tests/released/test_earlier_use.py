@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from gradoracle.backends.loading import load
 from gradoracle.reports.model import Report
 
 STORED = Path(__file__).parents[1] / "reports/schema1"
@@ -25,3 +26,14 @@ def test_they_work_together_unchanged(tmp_path):
         "clipping/global-norm[earlier-v, zero2, float16, 1 rank]": "unsupported",
         "clipping/global-norm[earlier-v, zero2, float32, 1 rank]": "pass",
     }
+
+
+def test_a_name_may_have_any_length(tmp_path):
+    (tmp_path / "long_names.py").write_text(
+        "from gradoracle import Variant\n"
+        "class Adapter:\n"
+        "    name = 'b' * 1000\n"
+        "    variants = [Variant(name='v' * 1000, operation='clip_by_value', run=print)]\n"
+    )
+    loaded = load(f"{tmp_path / 'long_names.py'}:Adapter")
+    assert (loaded.name, loaded.variants[0].name) == ("b" * 1000, "v" * 1000)

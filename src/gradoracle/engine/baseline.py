@@ -5,10 +5,9 @@ from pathlib import Path
 
 from gradoracle.cases import Case
 from gradoracle.cases.counterexample import Counterexample
-from gradoracle.conformance.properties import all_properties
+from gradoracle.conformance.properties import case_type_of
 from gradoracle.engine.stored import stored_case
 from gradoracle.errors import BadInput
-from gradoracle.names import RULES
 from gradoracle.reports.folder import report_file
 from gradoracle.reports.model import Report
 
@@ -21,7 +20,7 @@ def baseline_cases(baseline: Path | None) -> dict[str, dict[str, Case]]:
     source = report_file(baseline)
     for result in Report.read(source).results:
         # A property that this release lacks shows at the gate, as cells that are gone.
-        if result.test not in all_properties() and result.family != RULES:
+        if case_type_of(result.test) is None:
             continue
         for finding in result.findings:
             path = source.parent / finding.counterexample

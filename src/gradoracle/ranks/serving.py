@@ -4,8 +4,7 @@ from collections.abc import Collection
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from gradoracle.backends.loading import Loaded, is_external, operations
-from gradoracle.cases.rules import MATCH_RULE
+from gradoracle.backends.loading import Loaded, is_external
 from gradoracle.errors import BadInput, CouldNotCheck, ExitStatus
 from gradoracle.ranks import host, wire
 from gradoracle.ranks.launch import Launch
@@ -66,8 +65,7 @@ class _Server:
                     )
             case "job" if rank and self._backend:
                 variant, case = message["variant"], message["case"]
-                operation = self._backend.variants[variant].operation
-                case_type = operations().get(operation, MATCH_RULE).case_type
+                case_type = self._backend.case_type(variant)
                 rank.send(Job(variant, case and case_type.from_json(case), message["collective"]))
             case "stack" if rank:
                 rank.ask_for_stack()
