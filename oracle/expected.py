@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradoracle.cases import Array, Facts, Shape
-from gradoracle.oracle.rounding import EXACT, Rounding, is_exact
+from gradoracle.oracle.rounding import (
+    EXACT,
+    SPREADS_PER_ELEMENT,
+    SPREADS_PER_NORM,
+    Rounding,
+    is_exact,
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,14 @@ def witness(facts: Facts, name: str, shape: Shape | None = None, quantity: str =
     if shape is not None and not np.isfinite(seen).all():
         raise BadWitness(quantity or name, f"{name} is not finite")
     return seen
+
+
+def within_noise(value: Array, noise: Array) -> Within | Unjudged:
+    """What is allowed of a value whose perturbed runs have the spread `noise`."""
+    if not np.isfinite(noise).all():
+        return Unjudged()
+    norm = float(np.hypot.reduce(noise.ravel(), initial=0))
+    return Within(value, SPREADS_PER_ELEMENT * noise, SPREADS_PER_NORM * norm)
 
 
 def exact_if_proved(

@@ -14,8 +14,8 @@ import numpy as np
 
 from gradoracle.cases.rules import Rule, RuleCase, named_outputs
 from gradoracle.errors import BadInput
-from gradoracle.oracle.expected import Expected, Unjudged, Within
-from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, SPREADS_PER_NORM, exact, spread, stored
+from gradoracle.oracle.expected import Expected, Unjudged, Within, within_noise
+from gradoracle.oracle.rounding import exact, spread, stored
 from gradoracle.oracle.rounding.array import UnknownFunction
 from gradoracle.oracle.rules import arranging as arranging
 from gradoracle.oracle.rules import choices as choices
@@ -82,11 +82,7 @@ def _allowed(result: Any, tape: Tape) -> Expected:
         value = stored(value)
     # An infinity that is the same in every run is a value like any other.
     infinite = np.isinf(exact(value)) & (value.runs == value.runs[..., :1]).all(-1)
-    noise = np.where(infinite, 0, spread(value))
-    if not np.isfinite(noise).all():
-        return Unjudged()
-    norm = np.hypot.reduce(noise.ravel(), initial=0)
-    return Within(exact(value), SPREADS_PER_ELEMENT * noise, SPREADS_PER_NORM * norm)
+    return within_noise(exact(value), np.where(infinite, 0, spread(value)))
 
 
 def _agrees(plain: Any, traced: Within) -> bool:

@@ -14,6 +14,7 @@ from gradoracle.oracle.expected import (
     Unjudged,
     Unspecified,
     Within,
+    within_noise,
 )
 from gradoracle.oracle.rounding import (
     SPREADS_PER_ELEMENT,
@@ -111,10 +112,10 @@ def expectations(
         value = exact(expected)
         with np.errstate(all="ignore"):
             noise = np.maximum(spread(expected) * scale, np.abs(value) * least_spread)
-        noise = np.where(np.isfinite(value), noise, 0)
-        if not np.isfinite(noise).all():
+        allowed = within_noise(value, np.where(np.isfinite(value), noise, 0))
+        if isinstance(allowed, Unjudged):
             raise Unbounded("a perturbed run of the oracle is not finite where the exact one is")
-        return Target(value, SPREADS_PER_ELEMENT * noise, SPREADS_PER_NORM * _norm(noise))
+        return Target(value, np.asarray(allowed.allowance), allowed.norm_allowance)
 
     # Oracles repeat an array for as long as it must not change, so each is measured once.
     measured: dict[int, Expectation] = {}
