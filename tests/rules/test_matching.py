@@ -70,6 +70,12 @@ def test_a_sum_in_place_of_a_mean_is_shrunk_and_replays():
         assert_matches(*check, "float16", replay=path)
 
 
+def test_the_search_ends_at_a_failure_that_has_a_name():
+    calls = []
+    assert "shape" in failure(lambda x: calls.append(x) or x[None], lambda x: x, ROWS, examples=60)
+    assert len(calls) < 60
+
+
 def test_a_kernel_that_ignores_strides_fails_unless_it_says_so():
     def kernel(x):
         return 2 * x.as_strided(x.shape, (x.shape[1], 1))

@@ -20,6 +20,7 @@ from gradoracle.engine.trial import RunnableCell
 from gradoracle.errors import BadInput, CouldNotCheck, require_one_of
 from gradoracle.names import DEFAULT_OUT, DTYPES
 from gradoracle.reports.wording import failure_text
+from gradoracle.verdict.mismatch import VAGUE_KINDS
 
 _MOST_SHOWN_FAILURES = 3
 _MOST_SHOWN_ELEMENTS = 16
@@ -53,7 +54,7 @@ def assert_matches(
         raise CouldNotCheck(f"{runnable.cell.id}: {reason}")
     search = search_in_this_process(runnable, examples)
     if replay is None:
-        search.explore(seed)
+        search.explore(seed, until=_has_enough_to_show)
     else:
         search.replay_case(_stored(Path(replay), rule, dtype))
     tally = search.tally
@@ -68,6 +69,12 @@ def assert_matches(
         )
     if status != "pass":
         raise CouldNotCheck(f"{runnable.cell.id}: {reason}")
+
+
+def _has_enough_to_show(tally: Tally) -> bool:
+    """After a failure whose cause has no name, a later case may still give it one."""
+    named = any(group.mismatch.kinds[0] not in VAGUE_KINDS for group in tally.groups)
+    return named or len(tally.groups) >= _MOST_SHOWN_FAILURES
 
 
 def _cell_of(rule: Rule, dtype: str, device: str) -> RunnableCell:

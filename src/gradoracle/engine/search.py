@@ -1,6 +1,6 @@
 """Search one cell: run its cases, group the failures, and shrink one of each group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gradoracle.cases import Case
@@ -65,7 +65,7 @@ class Search:
         self._record(trial, None)
         return trial.refusal is None and not trial.verdict.mismatches
 
-    def explore(self, seed: int) -> None:
+    def explore(self, seed: int, *, until: Callable[[Tally], bool] = lambda _: False) -> None:
         runnable, budget, tally = self._runnable, self._budget, self.tally
         space = runnable.prop.space(runnable.variant, runnable.cell.dtype, runnable.cell.world_size)
         strategy = runnable.prop.cases(replace(space, elements=budget.elements))
@@ -85,7 +85,7 @@ class Search:
                 return
             if trial := self._attempt(drawn.case):
                 self._record(trial, drawn)
-            if len(tally.errors) >= _MOST_ERRORS:
+            if until(tally) or len(tally.errors) >= _MOST_ERRORS:
                 return
             if self._hangs >= _MOST_HANGS:
                 tally.notes.add(f"the search stopped after {_MOST_HANGS} hangs")

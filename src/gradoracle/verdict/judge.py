@@ -76,8 +76,7 @@ class Judge:
             observed = _as_float64(observations[rank].outputs[name])
             fitting: list[tuple[Suspect, Target]] = []
             for suspect in sorted(self.suspects, key=lambda each: len(faults_in(each.name))):
-                faults = set(faults_in(suspect.name))
-                if any(faults.issuperset(faults_in(other.name)) for other, _ in fitting):
+                if any(_adds_nothing(suspect, other) for other, _ in fitting):
                     continue
                 predicted = predict(suspect).get(name)
                 if predicted and (target := predicted.targets[rank]) and target.accepts(observed):
@@ -150,10 +149,17 @@ class Judge:
         )
 
 
+def _adds_nothing(suspect: Suspect, fitting: Suspect) -> bool:
+    """Models of one name may differ in a size, such as that of an ε, and then each is told."""
+    if suspect.name == fitting.name:
+        return suspect.looks_like == fitting.looks_like
+    return set(faults_in(suspect.name)).issuperset(faults_in(fitting.name))
+
+
 def _accounted(mismatch: Mismatch, accounts: Sequence[tuple[Suspect, Target]]) -> Mismatch:
     found = [Diagnosis(suspect.name, suspect.looks_like) for suspect, _ in accounts]
     found.insert(0, Diagnosis(mismatch.kinds[0], mismatch.looks_like))
-    return replace(mismatch, kinds=tuple(each.kind for each in found), looks_like=looks_like(found))
+    return replace(mismatch, kinds=_kinds(found), looks_like=looks_like(found))
 
 
 def _wrong(
@@ -173,13 +179,17 @@ def _wrong(
     expected_text, observed_text = _told_apart(float(target.value[index]), float(observed[index]))
     return Mismatch(
         output=name,
-        kinds=tuple(diagnosis.kind for diagnosis in found),
+        kinds=_kinds(found),
         message=f"expected {expected_text}, observed {observed_text}{where}",
         rank=rank,
         ratio=target.ratio(observed),
         looks_like=looks_like(found),
         ratios=ratios,
     )
+
+
+def _kinds(found: Sequence[Diagnosis]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(diagnosis.kind for diagnosis in found))
 
 
 def _on_each_rank(name: str, observations: Sequence[Observation]) -> list[Array]:
