@@ -1,6 +1,7 @@
 """The properties of the accumulation family. docs/accumulation.md states their requirements."""
 
 from gradoracle.cases import accumulation as operations
+from gradoracle.conformance.mesh import MESH_ACCUMULATION
 from gradoracle.conformance.network_steps import network_property
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.accumulation import expect as oracle
@@ -55,4 +56,5 @@ PROPERTIES = (
         cases=network_cases,
         requires={"update": "ACC-3", "gradient": "ACC-2", "logits": "ACC-8", "backward": "ACC-8"},
     ),
+    MESH_ACCUMULATION,
 )

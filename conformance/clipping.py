@@ -3,6 +3,7 @@
 from functools import partial
 
 from gradoracle.cases import clipping as operations
+from gradoracle.conformance.mesh import MESH_CLIPPING
 from gradoracle.conformance.network_steps import network_property
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.clipping import expect as oracle
@@ -95,4 +96,5 @@ PROPERTIES = (
         level="range",
         effort=0.6,
     ),
+    MESH_CLIPPING,
 )

@@ -3,6 +3,7 @@
 from functools import partial
 
 from gradoracle.cases import tiling as operations
+from gradoracle.conformance.mesh import MESH_TILING
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults.tiles import LOSS_SUSPECTS, MLP_SUSPECTS
 from gradoracle.oracle.tiling import expect as oracle
@@ -83,4 +84,5 @@ PROPERTIES = (
         requires=_LOSS | {"head_grad": "TILE-6", "grad": "TILE-6"},
         effort=0.35,
     ),
+    *MESH_TILING,
 )

@@ -1,6 +1,6 @@
 """What an oracle says about each output of a case."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +48,21 @@ class PerRank:
 
 
 @dataclass(frozen=True)
+class OnRanks:
+    """Only these ranks hold the value, and they must agree bit for bit."""
+
+    ranks: Collection[int]
+    value: Array | Within
+
+
+@dataclass(frozen=True)
 class ByRow:
     """The error norm of each row is judged too. That of the tensor hides rows of small values."""
 
     values: Array
 
 
-Expected = Array | ByRow | Within | Unspecified | PerRank
+Expected = Array | ByRow | Within | Unspecified | PerRank | OnRanks
 """An array is lifted, and its allowance comes from the spread of its runs."""
 
 Outputs = Mapping[str, Expected]

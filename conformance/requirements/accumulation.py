@@ -53,4 +53,14 @@ REQUIREMENTS = (
         "dtype, and gives each trained parameter the gradient of its loss times the loss scale s.",
         "gₖᵣ · s / K",
     ),
+    Requirement(
+        "ACC-30",
+        "However a network is laid out over a mesh, its loss, and the gradient of each parameter "
+        "on every rank that holds it, are those of the whole network on all of the data.",
+    ),
+    Requirement(
+        "ACC-31",
+        "On a mesh, each parameter moves by the learning rate times that gradient, and its "
+        "replicas and tied copies stay equal, bit for bit.",
+    ),
 )

@@ -72,4 +72,19 @@ REQUIREMENTS = (
         "At the sizes of real models, every element counts in the norm and is clipped, alone and "
         "in a training step with the library's default buckets.",
     ),
+    Requirement(
+        "CLIP-30",
+        "On a mesh, every rank reports the norm of the whole network's gradient. It counts each "
+        "shard, stage and expert, and a replicated or tied parameter once.",
+        "‖g‖",
+    ),
+    Requirement(
+        "CLIP-31",
+        "On a mesh, every shard, stage and expert is clipped as in the whole network, and moves "
+        "by the learning rate times the result.",
+    ),
+    Requirement(
+        "CLIP-32",
+        "On a mesh, what is clipped is the whole network's gradient, after every reduction.",
+    ),
 )

@@ -52,4 +52,14 @@ REQUIREMENTS = (
         "TILE-10",
         "In float16, the loss scale keeps the gradients of rare classes from underflowing.",
     ),
+    Requirement(
+        "TILE-20",
+        "A column-, row- or vocabulary-parallel layer gives the output and the gradients of the "
+        "whole layer, whether or not the ranks divide its width or its tokens.",
+    ),
+    Requirement(
+        "TILE-21",
+        "A vocabulary-parallel cross-entropy gives the loss of the whole vocabulary on every "
+        "rank, and its gradient times the one that arrives at the loss.",
+    ),
 )

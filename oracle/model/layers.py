@@ -127,14 +127,14 @@ def standardize(values: Array, epsilon: float, centered: bool = True) -> Array:
 
     Ba, Kiros and Hinton 2016, Layer Normalization; Zhang and Sennrich 2019 for RMSNorm.
     """
-    scale = _inverse_deviation(values, epsilon, centered)
+    scale = inverse_deviation(values, epsilon, centered)
     # Kernels scale the values and the mean apart, and subtract afterwards.
     mean: Array = values.mean(-1, keepdims=True) * centered
     return values * scale - mean * scale
 
 
 @fused
-def _inverse_deviation(values: Array, epsilon: float, centered: bool) -> Array:
+def inverse_deviation(values: Array, epsilon: float, centered: bool) -> Array:
     deviations = values - values.mean(-1, keepdims=True) * centered
     return 1 / np.sqrt(np.mean(deviations**2, -1, keepdims=True) + epsilon)  # type: ignore[no-any-return]
 

@@ -3,13 +3,21 @@
 import numpy as np
 
 from gradoracle.cases import Array, IntArray
-from gradoracle.oracle.rounding import fused, total_of_copies
+from gradoracle.oracle.rounding import fused, rounds_also, total_of_copies
 
 
 def log_softmax(logits: Array, copies: Array | None = None) -> Array:
     """z − log Σ exp z, over the last axis. Each logit may stand for `copies` equal ones."""
     shifted = logits - logits.max(-1, keepdims=True)
     return _less_log_total(shifted, np.exp(shifted), copies)
+
+
+@rounds_also("the exponential")
+@fused
+def softmax(logits: Array) -> Array:
+    """exp z / Σ exp z over the last axis, in one kernel."""
+    exponentials = np.exp(logits - logits.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)  # type: ignore[no-any-return]
 
 
 @fused

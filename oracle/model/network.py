@@ -13,6 +13,7 @@ from gradoracle.cases import Array
 from gradoracle.cases.network import Activation, Block, Dense, Network
 from gradoracle.oracle.model.losses import sigmoid
 from gradoracle.oracle.rounding import fused, wide
+from gradoracle.oracle.rounding.orders import in_parts
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,18 @@ def chain(backwards: Sequence[Backward]) -> Backward:
     return backward
 
 
-def block(layers: Block, inputs: Array, keep: Array | float = 1.0) -> tuple[Array, Backward]:
+def block(
+    layers: Block, inputs: Array, keep: Array | float = 1.0, ranks: int = 1
+) -> tuple[Array, Backward]:
     """down(f(up(x))), or down(f(gate(x)) ∘ up(x)) as in Shazeer 2020, GLU Variants.
 
-    `keep` is dropout's factor for each hidden unit: 0 or 1 / (1 − p).
+    `keep` is dropout's factor for each hidden unit: 0 or 1 / (1 − p). `ranks` share the units.
     """
-    up, up_back = linear(layers.up, inputs)
-    gate, gate_back = linear(layers.gate, inputs) if layers.gate else (up, up_back)
+    up, up_back = linear(layers.up, inputs, columns=ranks)
+    gate, gate_back = linear(layers.gate, inputs, columns=ranks) if layers.gate else (up, up_back)
     activated, slope = activate(layers.activation, gate)
     hidden = activated * up if layers.gate else activated
-    outputs, down_back = linear(layers.down, hidden * keep)
+    outputs, down_back = linear(layers.down, hidden * keep, rows=ranks)
 
     def backward(upstream: Array) -> tuple[Array, dict[str, Terms]]:
         at_hidden, down_terms = down_back(upstream)
@@ -79,16 +82,20 @@ def block(layers: Block, inputs: Array, keep: Array | float = 1.0) -> tuple[Arra
     return inputs + outputs if layers.residual else outputs, backward
 
 
-def linear(layer: Dense, inputs: Array) -> tuple[Array, Backward]:
-    """x Wᵀ + b. The input's gradient is g W."""
+def linear(layer: Dense, inputs: Array, columns: int = 1, rows: int = 1) -> tuple[Array, Backward]:
+    """x Wᵀ + b. The input's gradient is g W.
+
+    `columns` ranks may share the outputs, or `rows` the inputs (Shoeybi et al. 2019, Megatron-LM).
+    That changes only how one of the two products rounds.
+    """
 
     def backward(upstream: Array) -> tuple[Array, dict[str, Terms]]:
         terms = {} if layer.frozen else {"weight": Terms(upstream, inputs)}
         if layer.bias is not None:
             terms["bias"] = Terms(upstream, None)
-        return upstream @ layer.weight, terms
+        return in_parts(upstream, layer.weight, columns), terms
 
-    outputs = inputs @ layer.weight.T
+    outputs = in_parts(inputs, layer.weight.T, rows, layer.bias)
     return outputs if layer.bias is None else outputs + layer.bias, backward
 
 

@@ -46,6 +46,17 @@ def in_a_narrow_tree(values: Array, size: Array, terms: int) -> Array:
     return chained(values, size, 1 + min(terms, 1 + 8), "own")
 
 
+def in_parts(left: Array, right: Array, ranks: int, bias: Array | None = None) -> Array:
+    """A matrix product of whose terms each rank stores the sum of some, before the ranks add up.
+
+    Each part may carry its share of a bias, which the caller adds.
+    """
+    if ranks == 1:
+        return left @ right
+    size = np.abs(exact(left)) @ np.abs(exact(right)) + (0 if bias is None else np.abs(exact(bias)))
+    return chained(left @ right, size, ranks + 1, "partial")
+
+
 def in_any_order(*matrices: Array) -> Array:
     """The product of several matrices, in one kernel that may take its sums in any order."""
     first: Any = matrices[0]

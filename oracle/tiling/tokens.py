@@ -1,14 +1,26 @@
 """Each token's part of the loss, with every option, and its gradient at the logits."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gradoracle.cases import Array, IntArray
-from gradoracle.cases.tiling import LossCase
 from gradoracle.oracle.model.losses import cross_entropy
 from gradoracle.oracle.model.network import activate
 from gradoracle.oracle.rounding import total_of_copies, wide
+
+
+class LossOptions(Protocol):
+    @property
+    def class_weights(self) -> Array | None: ...
+    @property
+    def label_smoothing(self) -> float: ...
+    @property
+    def softcap(self) -> float | None: ...
+    @property
+    def z_loss(self) -> float: ...
+    @property
+    def token_scaling(self) -> bool: ...
 
 
 class Shares(NamedTuple):
@@ -21,7 +33,7 @@ class Shares(NamedTuple):
 
 
 def token_terms(
-    logits: Array, labels: IntArray, case: LossCase, shares: Shares, copies: Array | None = None
+    logits: Array, labels: IntArray, case: LossOptions, shares: Shares, copies: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """−Σ qᶜ log softmax(z)ᶜ + ζ (log Σ exp z)², and two sides whose difference is its gradient.
 

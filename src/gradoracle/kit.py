@@ -11,6 +11,8 @@ from gradoracle.backends import Context
 from gradoracle.backends.kit import curvature, repeated, tiled
 from gradoracle.backends.kit.language import Transformer
 from gradoracle.backends.kit.loop import NO_SCALER, NO_SKIPPING, OWN_ACCUMULATION, OWN_PRECISION
+from gradoracle.backends.kit.mesh_network import LoneLayer
+from gradoracle.backends.kit.mesh_steps import MeshLoop
 from gradoracle.backends.kit.optimizers import run_steps
 from gradoracle.backends.kit.side_by_side import Layers, LayersCase
 from gradoracle.backends.kit.tensors import snapshot, to_tensor
@@ -18,6 +20,7 @@ from gradoracle.backends.kit.training import TrainingCase, training
 from gradoracle.cases import Case, Observation, Only, Scalar
 from gradoracle.cases.clipping import NormClipCase, ValueClipCase
 from gradoracle.cases.kfac_curvature import CurvatureCase
+from gradoracle.cases.mesh_pieces import ParallelLayerCase
 from gradoracle.cases.normalization_steps import OptimizerCase
 from gradoracle.cases.projection_sketches import TransformerCase
 from gradoracle.cases.real_size import RepeatedAdamCase, RepeatedClipCase, RepeatedLossCase
@@ -25,6 +28,7 @@ from gradoracle.cases.tiling import LossCase, MlpCase
 
 __all__ = [
     "PLAIN_TRAINING",
+    "MeshLoop",
     "model",
     "only",
     "outputs",
@@ -73,6 +77,8 @@ def model(case: Case, context: Context) -> Any:
         return tiled.LossModel(case, context, _any_shape(tiled.LossModel.untiled))
     if isinstance(case, MlpCase):
         return tiled.MlpModel(case, context, tiled.Mlp.untiled)
+    if isinstance(case, ParallelLayerCase):
+        return LoneLayer(case, context)
     if isinstance(case, TrainingCase):
         return training(case, context).model
     raise TypeError(f"a {type(case).__name__} has no model; see `gradoracle new-adapter`")

@@ -72,6 +72,9 @@ class Counterexample(BaseModel, frozen=True, extra="forbid"):
             raise BadInput(f"{path}: the case is {case.dtype} but its cell is {self.cell.dtype}")
         if ranks != self.cell.world_size:
             raise BadInput(f"{path}: the case is for {counted(ranks, 'rank')}, unlike its cell")
+        mesh = getattr(case, "mesh", self.cell.mesh)
+        if not mesh.has_axes_of(self.cell.mesh):
+            raise BadInput(f"{path}: the case's mesh has other axes than its cell's")
         return case
 
     def write_into(self, folder: Path) -> Path:

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gradoracle.cases.case import counted
 
 AXES = ("pipeline", "data", "shard", "expert", "sequence", "tensor")
+REPLICA_AXES = ("data", "shard", "expert")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,29 @@ class Mesh:
         """How many batches a microbatch consists of."""
         return self.data * self.shard * self.expert
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By axis. Ranks are numbered in this order, so those along `tensor` are neighbours."""
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def has_axes_of(self, other: "Mesh") -> bool:
+        return all((size > 1) == (other.sizes[axis] > 1) for axis, size in self.sizes.items())
+
+    def place(self, rank: int) -> dict[str, int]:
+        """A rank's index along each axis."""
+        indices = np.unravel_index(rank, tuple(self.sizes.values()))
+        return dict(zip(AXES, map(int, indices), strict=True))
+
+    def replica_of(self, rank: int) -> int:
+        """Which of the `replicas` batches it gets."""
+        return rank // (self.sequence * self.tensor) % self.replicas
+
+    def peers(self, rank: int, *axes: str) -> list[int]:
+        """The ranks, itself among them, whose place differs from its own only along `axes`."""
+        index = tuple(slice(None) if axis in axes else at for axis, at in self.place(rank).items())
+        ranks = np.arange(self.world_size).reshape(tuple(self.sizes.values()))
+        return list(map(int, np.ravel(ranks[index])))
+
     def describe(self) -> str:
         """As in a cell's id: `2 ranks`, or `4 ranks, tensor-parallel`."""
         splits = {
@@ -42,6 +68,16 @@ class Mesh:
         }
         named = [name for name, size in splits.items() if size > 1]
         return ", ".join([counted(self.world_size, "rank"), *named])
+
+
+def shard_of(size: int, ranks: int, index: int) -> slice:
+    """One rank's part of an axis, as `torch.chunk` cuts it. The last parts may be empty."""
+    each = -(-size // ranks)
+    return slice(min(index * each, size), min((index + 1) * each, size))
+
+
+def has_empty_shard(size: int, ranks: int) -> bool:
+    return not range(size)[shard_of(size, ranks, ranks - 1)]
 
 
 def meshes_along(axes: Sequence[str], world_size: int, zero_stage: int | None = None) -> list[Mesh]:

@@ -61,6 +61,8 @@ _REASONS = {
     "token_mean": _OWN_MODEL,
     "projection_matrices": "it tests random draws, which have no expected values",
     "accumulate_over_loader": "its expected values follow from the order of the library's loader",
+    "mesh_steps": "each of its steps is judged from the weights that the ranks then have",
+    **dict.fromkeys(("parallel_layer", "parallel_loss"), "a set has no mesh to split it over"),
     "kfac_settings": "it tests which arguments a constructor refuses",
 }
 

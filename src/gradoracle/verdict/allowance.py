@@ -8,6 +8,7 @@ import numpy as np
 from gradoracle.cases import Array, Case, Facts, Format
 from gradoracle.oracle.expected import (
     ByRow,
+    OnRanks,
     Oracle,
     Outputs,
     PerRank,
@@ -124,6 +125,10 @@ def expectations(
             continue
         if isinstance(expected, PerRank):
             measured[id(expected)] = Expectation(tuple(map(target, expected.values)), False)
+        elif isinstance(expected, OnRanks):
+            held = target(expected.value)
+            targets = (held if rank in expected.ranks else None for rank in range(world_size))
+            measured[id(expected)] = Expectation(tuple(targets), True)
         else:
             measured[id(expected)] = Expectation(
                 (target(expected),) * world_size, True, isinstance(expected, Unjudged)

@@ -86,6 +86,7 @@ class Judge:
         mismatches, worst = [], 0.0
         for name, expectation in expected.items():
             found = []
+            holders = {r: observations[r] for r, each in enumerate(expectation.targets) if each}
             for rank, target in enumerate(expectation.targets):
                 if target is None:
                     continue
@@ -99,10 +100,10 @@ class Judge:
                     worst = max(worst, ratio)
                     if ratio > 1:
                         suspects = accounts_for(name, rank)
-                        peers = _on_each_rank(name, observations) if expectation.replicated else []
+                        peers = _on_each_rank(name, holders) if expectation.replicated else []
                         found.append(_wrong(case, name, rank, observed, target, suspects, peers))
-            if not found and expectation.replicated and expectation.targets[0]:
-                found.extend(_disagreements(name, observations))
+            if not found and expectation.replicated:
+                found.extend(_disagreements(name, holders))
             mismatches += found
         mismatches.extend(_unexpected(everything, observations))
         unjudged = tuple(name for name, expectation in expected.items() if expectation.unjudged)
@@ -192,17 +193,17 @@ def _kinds(found: Sequence[Diagnosis]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(diagnosis.kind for diagnosis in found))
 
 
-def _on_each_rank(name: str, observations: Sequence[Observation]) -> list[Array]:
+def _on_each_rank(name: str, holders: Mapping[int, Observation]) -> list[Array]:
     """An output as each rank holds it; nothing unless all hold it in one shape."""
-    held = [seen.outputs.get(name) for seen in observations]
+    held = [seen.outputs.get(name) for seen in holders.values()]
     if any(value is None for value in held):
         return []
     values = [_as_float64(value) for value in held]
     return values if len({value.shape for value in values}) == 1 else []
 
 
-def _disagreements(name: str, observations: Sequence[Observation]) -> Iterator[Mismatch]:
-    held = [(rank, seen.outputs[name]) for rank, seen in enumerate(observations)]
+def _disagreements(name: str, holders: Mapping[int, Observation]) -> Iterator[Mismatch]:
+    held = [(rank, seen.outputs[name]) for rank, seen in holders.items()]
     values = [(rank, _as_float64(value)) for rank, value in held if value is not None]
     for rank, value in values[1:]:
         first_rank, first = values[0]
