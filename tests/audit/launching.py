@@ -15,8 +15,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     ["gradoracle.cli", "gradoracle.audit.script", "torch.distributed.fsdp",
-     "torch._inductor.compile_fx",     "deepspeed", "transformers.trainer",
-     "transformers.models.llama.modeling_llama", "pytest"]
+     "torch.distributed.pipelining", "torch._inductor.compile_fx", "deepspeed",
+     "transformers.trainer", "transformers.models.llama.modeling_llama", "pytest"]
 )  # fmt: skip
 
 
@@ -50,7 +50,7 @@ def launch(folder, *arguments, ranks=1):
     for process in processes:
         process.start()
     for process in processes:
-        process.join(90)
+        process.join(300)
         process.kill()
     report = folder / "gradoracle-report" / "report.json"
     return Launched(

@@ -100,6 +100,14 @@ class Comparison:
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Crossing:
+    """Sketches of an activation at the edge of a pipeline stage, and of its gradient."""
+
+    value: Array
+    gradient: Array
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backward:
     """One backward pass: as a rule, one microbatch."""
@@ -128,6 +136,14 @@ class Backward:
     """Where earlier microbatches had this pass's loss computed, and never differentiated."""
     accumulates: bool = True
     """False for `autograd.grad`, whose result the script may or may not give to the optimizer."""
+    shared_with: tuple[int, ...] = ()
+    """The ranks of its tensor-parallel group. They all have this same record."""
+    takes: tuple[Crossing, ...] = ()
+    """On a rank that sends or receives, the inputs to which it gave a gradient."""
+    gives: tuple[Crossing, ...] = ()
+    """There, the outputs for which it was handed one."""
+    has_loss: bool = True
+    """Whether it started from a single number."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -206,6 +222,8 @@ class Step:
     """The float64 gradient of the user's own statement of the step's loss."""
     stack: tuple[str, ...] = ()
     """The libraries through which the step was called, and traits such as `zero0`."""
+    repeats: bool = False
+    """Whether its backward passes are those of a lower rank of the same replica."""
 
 
 @dataclass(frozen=True, kw_only=True)

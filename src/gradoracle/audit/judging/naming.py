@@ -63,7 +63,7 @@ _PADDING = "a mean over all positions, with the masked ones counted"
 def _factors(
     window: Window, term: Term, reading: Reading, factor: float
 ) -> Iterator[tuple[float, str, str]]:
-    ranks = window.world_size
+    ranks = window.replicas
     local = len(term.entries) / ranks
     targets = float(reading.counts.sum())
     for scale in {window.loss_scale, window.first.loss_scale}:

@@ -11,10 +11,10 @@ from gradoracle.cases import Array
 
 
 def judge(window: Window) -> Outcome:
-    outcome = Outcome(f"{window.world_size} ranks agree")
+    outcome = Outcome(f"{len(window.steps)} ranks agree")
     gradients = [step.gradient for step in window.steps if step.gradient]
     weights = [step.weights for step in window.steps if step.weights]
-    if len(gradients) < window.world_size:
+    if len(gradients) < len(window.steps):
         title = "some ranks skip the step, and others take it"
         outcome.faults.append(
             Fault(signature="ranks: skip differs", title=title, where=window.first.where)
@@ -36,9 +36,11 @@ def judge(window: Window) -> Outcome:
                 layer=names[0],
             )
         )
-    own = [[m.rows for m in window.microbatches if m.rank == rank] for rank in (0, 1)]
-    if np.array_equal(own[0], own[1]):
-        outcome.notes.append("ranks 0 and 1 compute the same gradient: are they fed the same data?")
+    pair = [rank for rank, step in enumerate(window.steps) if not step.repeats][:2]
+    own = [[m.rows for m in window.microbatches if m.rank == rank] for rank in pair]
+    if len(pair) == 2 and np.array_equal(own[0], own[1]):
+        question = "compute the same gradient: are they fed the same data?"
+        outcome.notes.append(f"ranks 0 and {pair[1]} {question}")
     return outcome
 
 
@@ -47,6 +49,14 @@ def _differences(window: Window, snapshots: list[Snapshot]) -> Array:
     tables = np.array([window.rows(snapshot) for snapshot in snapshots])
     largest = sums.row_norms(tables).max(0)
     return np.asarray(sums.row_norms(tables - tables[0]).max(0) / np.where(largest, largest, 1))
+
+
+def _only_within_replicas(window: Window, gradients: list[Snapshot]) -> bool:
+    """Whether copies of a parameter differ although the first ranks of all replicas agree."""
+    firsts = [g for g, step in zip(gradients, window.steps, strict=True) if not step.repeats]
+    is_explained = any(each.backward.comparison.faults for each in window.microbatches)
+    agree = (_differences(window, firsts) <= 4 * window.roundoff).all()
+    return bool(agree) and not is_explained
 
 
 def _gradients_differ(window: Window, gradients: list[Snapshot], differ: Rows) -> Fault:
@@ -65,6 +75,12 @@ def _gradients_differ(window: Window, gradients: list[Snapshot], differ: Rows) -
             looks_like = "a forward pass that goes around DDP's wrapper, or no_sync() throughout"
         if not differ.all():
             looks_like = "parameters that were added or unfrozen after the model was wrapped"
+    elif _only_within_replicas(window, gradients):
+        signature = "ranks: not reduced"
+        looks_like = (
+            "a parameter that each rank of a replica uses on its own shard or stage, and whose "
+            "gradient is never summed over them"
+        )
     return Fault(
         signature=signature,
         title=title,

@@ -36,8 +36,8 @@ class Reading:
 
 
 class Term:
-    def __init__(self, entries: list[Entry], earlier: list["Term"], world_size: int) -> None:
-        self.entries, self.world_size = entries, world_size
+    def __init__(self, entries: list[Entry], earlier: list["Term"], replicas: int) -> None:
+        self.entries, self.replicas = entries, replicas
         self.main, self._number = earlier[0] if earlier else None, len(earlier) + 1
         self.pieces = [entry.piece for entry in entries]
         self.scales = np.array([entry.scale for entry in entries])
@@ -117,8 +117,8 @@ class Term:
 
     def _own_factors(self) -> list[float]:
         first, size = self.pieces[0], len(self.entries)
-        normal = {size, size / self.world_size, self.world_size, *first.counts}
-        normal |= {sum(p.counts[0] for p in self.pieces) / n for n in (1, self.world_size)}
+        normal = {size, size / self.replicas, self.replicas, *first.counts}
+        normal |= {sum(p.counts[0] for p in self.pieces) / n for n in (1, self.replicas)}
         divisors = [d for d in first.divisors if not (first.standard and _is_among(d, normal))]
         beside = first.multipliers if self.main else ()
         return [*first.coefficients, *beside, *(1 / divisor for divisor in divisors)]
@@ -130,7 +130,7 @@ class Term:
     def _coefficients(self, factors: list[float]) -> Iterator[float]:
         """Products of the factors that only this term has, and that all its pieces share."""
         first, size = self.pieces[0], len(self.entries)
-        local = size / self.world_size
+        local = size / self.replicas
         shared = [f for f in factors if f and f != 1 and all(_has(p, f) for p in self.pieces)]
         shared = shared[:_MOST_COEFFICIENTS]
         products = [

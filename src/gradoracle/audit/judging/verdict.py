@@ -10,7 +10,7 @@ import numpy as np
 from gradoracle.audit import sums
 from gradoracle.audit.judging import clipping, flow, known, ranks, weights
 from gradoracle.audit.judging.window import Outcome, Window
-from gradoracle.audit.records import Fault, RankRecord
+from gradoracle.audit.records import Fault, RankRecord, Unjudgeable
 from gradoracle.cases import FORMATS
 from gradoracle.cases.case import counted
 from gradoracle.reports.audit_model import Audit, AuditedStep, LayerError
@@ -22,16 +22,13 @@ _LIBRARIES = ("accelerate", "deepspeed", "lightning", "peft", "transformers", "t
 
 def report_of(records: Sequence[RankRecord], run: Run, script: str, objective: str) -> Report:
     results: list[Result] = []
-    steps, windows = [], list(_windows(records))
+    reasons = _reasons(records)
+    steps, windows = [], list(_windows(records, reasons))
     several = len({window.first.optimizer for window in windows}) > 1
     remarks = [note for record in records for note in record.notes]
-    reasons = _reasons(records)
     for window in windows:
         name = f"step {window.first.number}"
         name += f" of optimizer {window.first.optimizer}" if several else ""
-        if any(step.sizes != window.first.sizes for step in window.steps):
-            reasons.append(_NOT_REPLICAS)
-            break
         with np.errstate(all="ignore"):
             outcomes, step = _judged(window, name, objective)
         if not outcomes:
@@ -62,12 +59,6 @@ def report_of(records: Sequence[RankRecord], run: Run, script: str, objective: s
     return report.model_copy(update={"audit": audit})
 
 
-_NOT_REPLICAS = (
-    "the ranks train different parameters, as in pipeline or tensor parallelism. Audit a copy of "
-    "the run that is only data parallel"
-)
-
-
 def _reasons(records: Sequence[RankRecord]) -> list[str]:
     """Why ranks stopped early. One rank's trouble often brings the others down."""
     first_rank = {r.stopped_by: rank for rank, r in reversed(list(enumerate(records)))}
@@ -83,11 +74,16 @@ def _version(library: str) -> str:
         return "unknown"
 
 
-def _windows(records: Sequence[RankRecord]) -> Iterator[Window]:
+def _windows(records: Sequence[RankRecord], reasons: list[str]) -> Iterator[Window]:
+    """It adds to `reasons` if it has to stop."""
     latest: dict[int, Window] = {}
     for steps in zip(*(record.steps for record in records), strict=False):
         optimizer = steps[0].optimizer
-        latest[optimizer] = Window(steps, latest.get(optimizer))
+        try:
+            latest[optimizer] = Window(steps, latest.get(optimizer))
+        except Unjudgeable as reason:
+            reasons.append(str(reason))
+            return
         yield latest[optimizer]
 
 
@@ -95,7 +91,7 @@ def _judged(window: Window, name: str, objective: str) -> tuple[dict[str, Outcom
     gradients = [step.gradient for step in window.steps]
     if not any(gradients):
         return _skipped(window), AuditedStep(name=name)
-    outcomes = {"ranks": ranks.judge(window)} if window.world_size > 1 else {}
+    outcomes = {"ranks": ranks.judge(window)} if len(window.steps) > 1 else {}
     if not all(gradients):
         return outcomes, AuditedStep(name=name)
     if not all(gradient and sums.is_finite(gradient.sketches) for gradient in gradients):
@@ -222,7 +218,7 @@ def _result(window: Window, step: str, check: str, outcome: Outcome, device: str
         backend="audit",
         variant=step,
         dtype=window.precision,
-        world_size=window.world_size,
+        world_size=len(window.steps),
         zero_stage=stages[0] if stages else None,
         device=device,
         status=status,

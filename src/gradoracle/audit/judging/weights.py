@@ -132,7 +132,7 @@ def _by_terms(
     groups.sort(key=lambda group: not (group[0].piece.standard and group[0].piece.uses_data))
     terms: list[Term] = []
     for group in groups:
-        terms.append(Term(group, terms, window.world_size))
+        terms.append(Term(group, terms, window.replicas))
     weighing = Weighing(Outcome(ratio=0.0))
     for term in terms:
         reading, fault = _judged(window, term, objective)
@@ -196,7 +196,7 @@ def _fault(window: Window, term: Term, reading: Reading, found: naming.Likeness)
         "targets": [f"{reading.counts[at]:g}" for at in shown],
         "weight": [f"{reading.weights[at]:.4g}" for at in shown],
     }
-    hidden = {"rank": window.world_size == 1, "targets": not reading.by_target}
+    hidden = {"rank": window.replicas == 1, "targets": not reading.by_target}
     rows = {
         name: "".join(f"{cell:<9} " for cell in cells)
         for name, cells in columns.items()
@@ -237,7 +237,7 @@ def _as_written(window: Window, shares: Shares) -> Weighing:
     entries = [_entry(microbatch, whole, *share) for microbatch, share in shares.items()]
     if not entries:
         return Weighing(Outcome(left_out="no backward pass reached the optimizer"))
-    term = Term(entries, [], window.world_size)
+    term = Term(entries, [], window.replicas)
     weighing = Weighing(Outcome(OBJECTIVES["as-written"]))
     weights = term.scales / window.usual_scale
     if window.first.reference is not None:

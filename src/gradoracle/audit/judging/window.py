@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from gradoracle.audit import sums
-from gradoracle.audit.records import Backward, Clip, Fault, Snapshot, Step
+from gradoracle.audit.judging.replicas import with_whole_models
+from gradoracle.audit.records import Backward, Fault, Snapshot, Step
 from gradoracle.cases import FORMATS, Array
 
 
@@ -37,14 +38,15 @@ class Outcome:
 
 class Window:
     def __init__(self, steps: Sequence[Step], earlier: "Window | None") -> None:
-        self.steps = [_with_all_shards(step, steps) for step in _without_abandoned(steps)]
+        self.steps = _without_abandoned(with_whole_models(steps))
         self.first = self.steps[0]
-        self.world_size = len(steps)
+        self.replicas = sum(not step.repeats for step in self.steps)
         self.names = list(self.first.sizes)
         self.microbatches = [
             Microbatch(rank, position, each, self.rows(each), each.number in step.spent)
             for rank, step in enumerate(self.steps)
             for position, each in enumerate(step.backwards)
+            if not step.repeats
         ]
         before = earlier.first.gradient if earlier else None
         self.previous = None if before is None else self.rows(before)
@@ -80,14 +82,14 @@ class Window:
     @property
     def usual_scale(self) -> float:
         """What libraries multiply the sum of all backward passes by."""
-        return 1 / (self.world_size * self.loss_scale)
+        return 1 / (self.replicas * self.loss_scale)
 
     def allowances(self, reach: Array, scale: float) -> Array:
         """How far rounding may move a sum whose terms' norms add up to `reach`, row by row."""
-        roundings = max(len(step.backwards) for step in self.steps) + self.world_size + 3
+        roundings = max(len(step.backwards) for step in self.steps) + self.replicas + 3
         # Every rounding at its worst, or for many, three times their typical sum.
         count = min(roundings, 3 * math.sqrt(roundings))
-        smallest = FORMATS[self.dtype].smallest_subnormal * max(abs(scale) * self.world_size, 1)
+        smallest = FORMATS[self.dtype].smallest_subnormal * max(abs(scale) * self.replicas, 1)
         floor = smallest * np.sqrt(list(self.first.sizes.values()))
         return np.asarray(count * (self.roundoff * reach + floor))
 
@@ -100,7 +102,7 @@ class Window:
 
     def label(self, microbatch: Microbatch) -> str:
         where = f"microbatch {microbatch.position}"
-        return f"{where} of rank {microbatch.rank}" if self.world_size > 1 else where
+        return f"{where} of rank {microbatch.rank}" if self.replicas > 1 else where
 
 
 def _without_abandoned(steps: Sequence[Step]) -> Sequence[Step]:
@@ -123,24 +125,3 @@ def _without_abandoned(steps: Sequence[Step]) -> Sequence[Step]:
         )
         for step in steps
     ]
-
-
-def _with_all_shards(step: Step, steps: Sequence[Step]) -> Step:
-    def whole(own: Snapshot | None, of_all: Sequence[Snapshot | None]) -> Snapshot | None:
-        return own and sums.completed(own, [each for each in of_all if each])
-
-    def whole_clip(at: int, clip: Clip) -> Clip:
-        alike = [other.clips[at] for other in steps if len(other.clips) == len(step.clips)]
-        return replace(
-            clip,
-            before=sums.completed(clip.before, [each.before for each in alike]),
-            after=sums.completed(clip.after, [each.after for each in alike]),
-            expected=whole(clip.expected, [each.expected for each in alike]),
-        )
-
-    return replace(
-        step,
-        gradient=whole(step.gradient, [other.gradient for other in steps]),
-        weights=whole(step.weights, [other.weights for other in steps]),
-        clips=tuple(whole_clip(at, clip) for at, clip in enumerate(step.clips)),
-    )

@@ -1,7 +1,7 @@
 """Watching one backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from gradoracle.audit import sums
 from gradoracle.audit.recording import refusals
 from gradoracle.audit.recording.comparison import Observed, compare
 from gradoracle.audit.recording.inventory import Inventory
-from gradoracle.audit.records import Backward, Comparison, Sketches, Unjudgeable
+from gradoracle.audit.recording.together import Together
+from gradoracle.audit.records import Backward, Comparison, Crossing, Sketches, Unjudgeable
 from gradoracle.audit.sites import Site, is_users, place_of
 from gradoracle.audit.sketch import dtype_name, sketch
+from gradoracle.audit.tape import shards
 from gradoracle.audit.tape.cuts import slips
 from gradoracle.audit.tape.nodes import Node, tensors_in
 from gradoracle.audit.tape.replay import Graph, require_no_obstacle
@@ -27,6 +29,8 @@ class Circumstances:
     hooks: list[Site] = field(default_factory=list)
     compiled: bool = False
     stale_autocast: str | None = None
+    in_pipeline: bool = False
+    """Whether this rank has sent or received a tensor."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,9 @@ class Request:
         return cls(
             losses,
             [
-                torch.ones_like(loss) if gradient is None else gradient.detach().clone()
+                torch.ones_like(shards.whole(loss))
+                if gradient is None
+                else shards.whole(gradient).clone()
                 for loss, gradient in zip(losses, given, strict=False)
             ],
             list(tensors_in(inputs)) if inputs is not None and len(inputs) else None,
@@ -62,14 +68,24 @@ class Request:
 class Pass:
     """Made just before the script's backward pass, and judged just after it."""
 
-    def __init__(self, request: Request, tracer: Tracer, inventory: Inventory) -> None:
+    def __init__(
+        self, request: Request, tracer: Tracer, inventory: Inventory, around: Circumstances
+    ) -> None:
         self._request, self._tracer, self._inventory = request, tracer, inventory
+        self._around = around
         wanted = None if request.inputs is None else frozenset(map(id, request.inputs))
         roots = [tracer.value_of(loss) for loss in request.losses]
         self._graph = Graph.of(roots, request.upstream, wanted)
         require_no_obstacle(self._graph)
         self._names = {node: self._name(node.parameter) for node in self._graph.starts}
-        self._losses = [loss.detach().double() for loss in request.losses]
+        self._together = Together(self._graph.nodes)
+        self._losses = [shards.whole(loss).double() for loss in request.losses]
+        self._inputs: dict[Node, str] = {}
+        if around.in_pipeline:
+            refusals.check_schedule()
+            leaves = [node for node in self._graph.nodes if node.leaf and wanted is None]
+            self._inputs = {node: f"input {at}" for at, node in enumerate(leaves)}
+            self._graph = replace(self._graph, inputs=tuple(leaves))
         self._sketches: Sketches = {}
         self._dtypes: set[str] = set()
 
@@ -80,6 +96,7 @@ class Pass:
     def run(self, backward: Callable[[], Any]) -> Any:
         """A hook on a leaf sees its gradient before any accumulation or reduction."""
         held = {id(n.parameter): (n.parameter, name) for n, name in self._names.items()}
+        held |= {id(n): (n.leaf(), name) for n, name in self._inputs.items() if n.leaf}
         hooks = [
             parameter.register_hook(self._listener(name))
             for parameter, name in held.values()
@@ -91,8 +108,9 @@ class Pass:
             for hook in hooks:
                 hook.remove()
 
-    def judged(self, number: int, around: Circumstances) -> Backward:
+    def judged(self, number: int) -> Backward:
         graph, site = self._graph, Site.here()
+        self._sketches = self._together.of_run(self._sketches, sums.coarsest(self._dtypes))
         results = (result for node in graph.nodes for result in node.results)
         formats = {result.dtype for result in results} | {
             node.conditions.autocast for node in graph.nodes if node.conditions
@@ -104,17 +122,21 @@ class Pass:
             number=number,
             statement=site.statement,
             where=str(site),
-            sketches=self._sketches,
+            sketches={n: s for n, s in self._sketches.items() if n not in self._inputs.values()},
             dtype=sums.coarsest(self._dtypes),
             precision=precision,
             pieces=reading.pieces,
-            comparison=self._compared(precision, around),
+            comparison=self._compared(precision),
             cuts=self._places(self._cuts()),
             exports=self._places(self._tracer.exported),
             constant_terms=reading.constant_terms,
             slips=tuple(dict.fromkeys(map(str, slips(graph, self._tracer.since)))),
             forgotten=self._forgotten(),
             accumulates=self._request.accumulates,
+            shared_with=self._together.ranks,
+            takes=tuple(self._taken()),
+            gives=tuple(self._given()) if self._around.in_pipeline else (),
+            has_loss=any(loss.numel() == 1 for loss in self._losses),
         )
         self._tracer.backward_ran()
         if not self._request.keeps_graph:
@@ -122,20 +144,33 @@ class Pass:
                 node.release()
         return record
 
-    def _compared(self, precision: str, around: Circumstances) -> Comparison:
+    def _taken(self) -> Iterator[Crossing]:
+        for node, name in self._inputs.items():
+            yield Crossing(sketch(shards.whole(node.start)), sums.table(self._sketches, [name])[0])
+
+    def _given(self) -> Iterator[Crossing]:
+        for output, upstream in zip(self._losses, self._request.upstream, strict=True):
+            yield Crossing(sketch(output), sketch(upstream))
+
+    def _compared(self, precision: str) -> Comparison:
         if not sums.is_finite(self._sketches):
             return Comparison()
+        if fault := self._together.differing_input():
+            return Comparison(faults=(fault,))
+        self._together.require_one_loss(self._losses)
+        around = self._around
         refusals.check_graph(self._graph)
         observed = Observed(
             sketches=self._sketches,
-            losses=self._losses,
+            losses=self._together.agreed(self._losses),
             precision=precision,
+            together=self._together,
             suspects=lambda: self._suspects(around),
             compiled=around.compiled,
             stale_autocast=around.stale_autocast,
         )
         try:
-            return compare(self._graph, self._names, observed)
+            return compare(self._graph, self._inputs | self._names, observed)
         except (torch.OutOfMemoryError, MemoryError):
             raise refusals.out_of_memory() from None
         except Unjudgeable as reason:
@@ -144,7 +179,7 @@ class Pass:
     def _listener(self, name: str) -> Callable[[torch.Tensor | None], None]:
         def listen(gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                sums.add_to(self._sketches, {name: sketch(gradient)})
+                sums.add_to(self._sketches, {name: sketch(shards.whole(gradient))})
                 self._dtypes.add(dtype_name(gradient.dtype))
 
         return listen
@@ -212,6 +247,7 @@ def _checkpointed(nodes: Sequence[Node]) -> Node | None:
 def _was_overwritten(start: Node) -> bool:
     now, then = start.parameter, start.start
     assert now is not None and then is not None  # noqa: PT018
+    now, then = shards.local(now), shards.local(then)
     # FSDP and ZeRO-3 take a parameter's memory away once they are done with it.
     is_there = now.shape == then.shape and now.untyped_storage().size() > 0
     return is_there and not torch.equal(now.detach().to(then), then)

@@ -14,6 +14,7 @@ import torch
 
 from gradoracle.audit import sums
 from gradoracle.audit.recording.replays import FURTHER_REPLAYS, MARGIN, Replays
+from gradoracle.audit.recording.together import Together
 from gradoracle.audit.records import Comparison, Fault, Sketches
 from gradoracle.audit.tape import custom, differences
 from gradoracle.audit.tape.nodes import Node
@@ -26,6 +27,7 @@ class Observed:
     sketches: Sketches
     losses: list[torch.Tensor]
     precision: str
+    together: Together
     suspects: Callable[[], Iterator[tuple[str, str, str]]]
     """What could make a gradient differ from the tape's: a signature, words, and a place."""
     compiled: bool
@@ -35,7 +37,7 @@ class Observed:
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def compare(graph: Graph, names: Mapping[Node, str], observed: Observed) -> Comparison:
-    replays = Replays(graph, names, observed.precision)
+    replays = Replays(graph, names, observed.precision, observed.together)
     real = sums.table(observed.sketches, replays.order)
     if not np.isfinite(replays.exact).all():
         return Comparison(unjudged="the twin's gradient is not finite, although the run's is")

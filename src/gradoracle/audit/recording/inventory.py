@@ -18,6 +18,8 @@ from gradoracle.audit.sites import frames
 from gradoracle.audit.tape.traces import ByIdentity
 
 _WRAPPERS = re.compile(r"^(module\.|_forward_module\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
+_SHARD = ", shard "
+"""Under AutoTP, each rank's part of a weight is a parameter with a name of its own."""
 
 
 class Inventory:
@@ -90,6 +92,9 @@ class Inventory:
     def model_of(self, name: str) -> nn.Module | None:
         return self._model_of.get(name)
 
+    def is_anothers(self, name: str) -> bool:
+        return _SHARD in name and name not in self._model_of
+
     def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor) for tensor, name in self._names.items())
 
@@ -122,8 +127,10 @@ class Inventory:
         position = self.models.index(model)
         prefix = f"{type(unwrapped(model)).__name__}#{position + 1}." if position else ""
         for path, module in model.named_modules():
-            for attribute, _ in module._parameters.items():  # A scripted module has no other.
+            for attribute, weight in module._parameters.items():  # A scripted module has no other.
                 name = prefix + _WRAPPERS.sub("", f"{path}.{attribute}".lstrip("."))
+                if getattr(weight, "ds_is_replaced_module", False):
+                    name += f"{_SHARD}{getattr(module, 'tp_index', 0)}"
                 self._model_of[self._places.setdefault((module, attribute), name)] = model
         self._read_places()
 

@@ -72,6 +72,8 @@ class Recorder:
             self._watch_custom_functions()
             for name in _REDUCTIONS:
                 self.patches.around(distributed, name, self._reduction)
+            for name in ("send", "recv"):
+                self.patches.around(distributed.ProcessGroup, name, self._exchange)
             stack.enter_context(Watch(self))
             yield
 
@@ -119,7 +121,7 @@ class Recorder:
             request = Request.of(function, args, kwargs)
             # torch itself has the words for a loss without a graph.
             if all(loss.requires_grad for loss in request.losses):
-                watched = Pass(request, self.tracer, self.inventory)
+                watched = Pass(request, self.tracer, self.inventory, self.around)
         if watched is None or not watched.reaches_parameters:
             if watched and request.accumulates and request.inputs is None:
                 self.ledger.barren = str(Site.here())
@@ -134,7 +136,7 @@ class Recorder:
             self._progress(self.ledger.position())
             self._replaying = True
             try:
-                record = watched.judged(len(self.ledger.backwards), self.around)
+                record = watched.judged(len(self.ledger.backwards))
             finally:
                 self._replaying = False
             self.around.hooks.clear()
@@ -171,13 +173,17 @@ class Recorder:
     def _reduction(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._replaying:
             raise Unjudgeable(
-                "a backward pass talks to other ranks, as in model parallelism. Audit a copy of "
-                "the run that is only data parallel"
+                "a backward pass talks to other ranks in a way that the twin cannot follow. Audit "
+                "a copy of the run that is split by DTensor, AutoTP or a pipeline, or not at all"
             )
         with torch._C.DisableTorchFunction():
             for tensor in tensors_in((args, kwargs)):
                 if tensor.is_floating_point() and tensor.numel() > 1:
                     self.ledger.reduction_dtypes.add(dtype_name(tensor.dtype))
+        return original(*args, **kwargs)
+
+    def _exchange(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.around.in_pipeline = True
         return original(*args, **kwargs)
 
     def _watch_custom_functions(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from gradoracle.audit.recording.inventory import unwrapped
 from gradoracle.audit.records import Sketches, Unjudgeable
 from gradoracle.audit.sketch import sketch
-from gradoracle.audit.tape import randomness
+from gradoracle.audit.tape import randomness, shards
 from gradoracle.audit.tape.nodes import Conditions
 from gradoracle.audit.tape.replay import under
 from gradoracle.audit.tape.widening import in_float64
@@ -34,7 +34,7 @@ class Reference:
         used = {inventory.known_name(t): values for t, values in recorder.tracer.weights_as_used()}
         paired = _paired(twin, own)
         for name, weight in paired.items():
-            weight.detach().copy_(used.get(name, own[name].detach()))
+            weight.detach().copy_(shards.whole(used.get(name, own[name])))
             weight.requires_grad_(own[name].requires_grad).grad = None
         device = next(twin.parameters()).device
         plain = Conditions(device, None, randomness.state_of(device))

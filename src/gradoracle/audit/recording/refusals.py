@@ -12,6 +12,7 @@ from torch import nn
 
 from gradoracle.audit.recording.inventory import elements
 from gradoracle.audit.records import Unjudgeable
+from gradoracle.audit.sites import frames
 from gradoracle.audit.tape.replay import Graph
 
 _QUANTIZED = (
@@ -22,8 +23,8 @@ _REFUSED = {
     r"^(bitsandbytes\.nn|torch\.ao\.nn\.quantized|torchao|optimum\.quanto|awq)": _QUANTIZED,
     r"\.FullyShardedDataParallel$": "{} is the first FSDP, whose flat parameters cannot be "
     "followed. Audit the same script with `fully_shard` (FSDP2), or with DDP",
-    r"^deepspeed\..*\.(PipelineModule|MoE)$": "{} gives each rank another part of the model. "
-    "Audit a copy of the run that is only data parallel",
+    r"^deepspeed\..*\.MoE$": "{} gives each rank other experts. "
+    "Audit a copy of the run without expert parallelism",
     r"^opacus\.": "{} clips each example and adds noise, so the gradient is not that of the loss. "
     "Audit the script without it, and check Opacus with `gradoracle run --backend opacus`",
 }
@@ -43,12 +44,25 @@ def check_model(model: nn.Module) -> None:
     for weight in weights:
         if weight.ndim > 1 and weight.element_size() == 1 and weight.dtype != torch.bool:
             raise Unjudgeable(_QUANTIZED.format(type(model).__name__))
+        if any("ReplicatedKv" in repr(hook) for hook in (weight._backward_hooks or {}).values()):
+            raise Unjudgeable(
+                "AutoTP copies key and value heads to several ranks. Audit the script with no "
+                "more tensor-parallel ranks than it has such heads"
+            )
     if weights:
         count = sum(map(elements, weights))
         # A copy as it ran, the twin's in float64, and the gradient that the script will make.
         own = sum(elements(w) * w.element_size() * (1 + w.requires_grad) for w in weights)
         needed = own + 8 * count + 16 * max(map(elements, weights))
         _require(needed, weights[0].device, f"a model of {count:,} parameters")
+
+
+def check_schedule() -> None:
+    if any(frame.f_code.co_name == "stage_backward_input" for frame in frames()):
+        raise Unjudgeable(
+            "a zero-bubble schedule splits each backward pass in two. Audit the script with "
+            "GPipe, 1F1B or Interleaved1F1B. `gradoracle run --match pipeline` checks the others"
+        )
 
 
 def check_graph(graph: Graph) -> None:

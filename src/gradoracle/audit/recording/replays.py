@@ -1,11 +1,13 @@
 """A backward pass's float64 twin, and replays in its own precision that measure the noise."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from gradoracle.audit import sums
+from gradoracle.audit.recording.together import Together
 from gradoracle.audit.records import Sketches
 from gradoracle.audit.tape.nodes import Node
 from gradoracle.audit.tape.replay import Graph, Replayed, replay
@@ -17,13 +19,15 @@ FURTHER_REPLAYS = 8
 
 
 class Replays:
-    def __init__(self, graph: Graph, names: Mapping[Node, str], precision: str) -> None:
-        self._graph, self._names = graph, names
-        self.order = list(dict.fromkeys(names.values()))
+    def __init__(
+        self, graph: Graph, names: Mapping[Node, str], precision: str, together: Together
+    ) -> None:
+        self._graph, self._names, self._together = graph, names, together
+        self.order = together.names(names.values())
         self.roundoff = sums.roundoff(precision)
-        self.twin = replay(graph, exact=True)
+        self.twin = self._replayed(exact=True)
         self.exact = self.rows(self.twin)
-        self.runs = [replay(graph, exact=False)]
+        self.runs = [self._replayed(exact=False)]
         self.tables = [self.rows(self.runs[0])]
         self._rescaled: list[Array] = []
         # A fused function may take its upstream gradient for granted.
@@ -33,7 +37,12 @@ class Replays:
         sketches: Sketches = {}
         for node, sketch in run.sketches.items():
             sums.add_to(sketches, {self._names[node]: sketch})
-        return sums.table(sketches, self.order)
+        return sums.table(self._together.of_replay(sketches), self.order)
+
+    def _replayed(self, **how: Any) -> Replayed:
+        run = replay(self._graph, **how)
+        run.losses = self._together.agreed(run.losses)
+        return run
 
     def rescaled(self, loss_scale: float) -> Array:
         return self.rows(replay(self._graph, exact=False, loss_scale=loss_scale))
@@ -48,7 +57,7 @@ class Replays:
             return torch.addcmul(weight, weight, moves.to(weight.dtype), value=self.roundoff)
 
         scale = _odd_scale(number) if self._may_scale else 1.0
-        self.runs.append(replay(self._graph, exact=False, loss_scale=scale, jitter=jitter))
+        self.runs.append(self._replayed(exact=False, loss_scale=scale, jitter=jitter))
         self.tables.append(self.rows(self.runs[-1]))
         return self.tables[-1]
 

@@ -27,7 +27,7 @@ def examine(
     used = dict.fromkeys(name for each in recorder.ledger.pending for name in each.sketches)
     others = (p for each in inventory.optimizers for p in parameters_of(each))
     optimized = {*named, *map(inventory.known_name, others)}
-    left_out = [name for name in used if name not in optimized]
+    left_out = [name for name in used if not (name in optimized or inventory.is_anothers(name))]
     own_models = {inventory.model_of(name) for name in named}
     idle = [name for name in named if name not in used]
     # Another model in eval mode is a fixed judge, as in a perceptual loss.

@@ -41,6 +41,8 @@ class _History:
         if self.picks is None:
             values = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
         else:
+            if not _lies_like(tensor, self.tensor):
+                tensor = tensor.redistribute(placements=self.tensor.placements)  # type: ignore[attr-defined]
             values = part_of("", tensor).tensor.to_dense().take(self.picks)
         return np.array(values.detach().double().cpu().numpy())
 
@@ -175,7 +177,8 @@ class Updates:
         known = self._histories.setdefault(optimizer, {})
         alike: dict[object, list[_History]] = {}
         for tensor in tensors if rule.elementwise else _smallest(tensors):
-            if rule.elementwise and not part_of("", tensor).tensor.numel():
+            is_empty = rule.elementwise and not part_of("", tensor).tensor.numel()
+            if is_empty and _lies_like(tensor.grad, tensor):
                 continue
             if id(tensor) not in known:
                 known[id(tensor)] = _begun(optimizer, rule, tensor, _SAMPLES // len(tensors))
@@ -215,6 +218,11 @@ def _begun(optimizer: Any, rule: Rule, tensor: torch.Tensor, samples: int) -> _H
             values = values if axis is None else values.squeeze(axis)
             history.moments[name] = np.broadcast_to(values[..., None], (*values.shape, RUNS))
     return history
+
+
+def _lies_like(tensor: Any, weight: Any) -> bool:
+    """Under tensor parallelism, a gradient may be spread in another way than its weight."""
+    return bool(getattr(tensor, "placements", None) == getattr(weight, "placements", None))
 
 
 def _smallest(tensors: list[Any]) -> list[Any]:

@@ -79,6 +79,9 @@ class Watch(TorchFunctionMode):
 
     def _gradient_attribute(self, function: Any, args: Any) -> Any:
         gradient = function(*args)
+        recorder = self._recorder
+        if recorder.around.in_pipeline and recorder.inventory.known_name(args[0]) is None:
+            return gradient  # That of a stage's input is sent on, and cleared.
         if len(args) > 1:
             self._recorder.note_edit(clears=args[1] is None)
         elif gradient is not None:

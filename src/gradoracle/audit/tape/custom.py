@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from gradoracle.audit.sites import library_of
-from gradoracle.audit.tape import operations
+from gradoracle.audit.sketch import sketch
+from gradoracle.audit.tape import operations, shards
 from gradoracle.audit.tape.nodes import (
     Constant,
     Custom,
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 # Their functions checkpoint, shard or tile other code, and the twin must do none of that.
 _PLUMBING = ("torch", "deepspeed", "fairscale")
 _ACROSS_RANKS = (
-    "{} passes activations between ranks, as model parallelism, SyncBatchNorm and gathered "
-    "contrastive losses do. Audit the script on one rank, or without that"
+    "{} passes activations between ranks, as SyncBatchNorm, gathered contrastive losses and "
+    "hand-written parallel layers do. Audit the script on one rank, or without that"
 )
 GAP = "not judged: "
 """How a note begins if it names something that the twin could not check."""
@@ -44,6 +45,8 @@ def record(
     kwargs: dict[str, Any],
 ) -> Any:
     """Run `function.apply`. `unseen` gives a context in which torch calls are not recorded."""
+    if shards.follows(function):
+        return _record_passage(tracer, unseen, function, partial(run, *args, **kwargs), args)
     with unseen():
         given = list(tensors_in((args, kwargs)))
         file = inspect.unwrap(function.forward).__code__.co_filename
@@ -72,6 +75,31 @@ def record(
             for tensor in outputs:
                 if not (tensor.requires_grad or tracer.scopes):
                     tracer.forget(tensor)
+    return output
+
+
+def _record_passage(
+    tracer: "Tracer", unseen: Callable[[], Any], function: Any, run: Any, args: tuple[Any, ...]
+) -> Any:
+    """A passage between a whole tensor and its shards goes on the tape as what it means."""
+    with tracer.deaf():
+        output = run()
+    with unseen():
+        source = next(tensors_in(args))
+        if not tracer.is_live(source):
+            tracer.mark_cut(function.__name__, [source], output)
+            return output
+        if passage := shards.passage_of(function, args, output):
+            node = tracer.prepare(
+                passage.name, passage.function, (source, *passage.args), dict(passage.kwargs)
+            )
+            node.group = passage.group
+            if passage.replicated is not None:
+                node.replicated = (sketch(shards.local(passage.replicated)),)
+        else:
+            node = tracer.prepare("custom", function.apply, (source,), {})
+            node.obstacle = _ACROSS_RANKS.format(function.__name__)
+        tracer.finish(node, (), output)
     return output
 
 

@@ -1,5 +1,6 @@
 """The graph of a forward pass. A node lives as long as some tensor that came from it."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradoracle.audit.sites import Site
+from gradoracle.cases import Array
 
 _ORDER = count()
 
@@ -79,6 +81,12 @@ class Node:
     obstacle: str | None = None
     """Why it cannot be run again."""
     custom: "Custom | None" = None
+    group: Any = None
+    """The tensor-parallel group that computes it."""
+    replicated: tuple[Array, ...] = ()
+    """Sketches of inputs that should be the same on all ranks of that group."""
+    leaf: "weakref.ref[torch.Tensor] | None" = None
+    """For a start that is no parameter, the tensor that asks for a gradient."""
     order: int = field(default_factory=_ORDER.__next__)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradoracle.audit.tape import randomness
+from gradoracle.audit.tape import randomness, shards
 from gradoracle.audit.tape.nodes import Conditions, Constant, Custom, Node, tensors_in
 
 CUTS = frozenset({"detach", "detach_", "data", "tensor", "new_tensor", "__deepcopy__"})
@@ -129,12 +129,15 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 def same_values(copy: torch.Tensor | None, tensor: torch.Tensor) -> bool:
     if copy is None or (copy.dtype, copy.device) != (tensor.dtype, tensor.device):
         return False
-    return not tensor.is_meta and tensor.layout == torch.strided and torch.equal(copy, tensor)
+    is_readable = not tensor.is_meta and tensor.layout == torch.strided
+    return is_readable and torch.equal(shards.local(copy), shards.local(tensor))
 
 
 def compact_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that keeps an expanded axis as one slice."""
-    tensor = tensor.detach()
+    if shards.is_spread(tensor):
+        return tensor.detach().clone()
+    tensor = shards.local(tensor)
     if tensor.layout != torch.strided or 0 not in tensor.stride():
         return tensor.clone()
     slices = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())

@@ -9,7 +9,7 @@ import torch
 
 from gradoracle.audit.records import Unjudgeable
 from gradoracle.audit.sketch import sketch
-from gradoracle.audit.tape import custom, randomness
+from gradoracle.audit.tape import custom, randomness, shards
 from gradoracle.audit.tape.nodes import (
     Conditions,
     Constant,
@@ -34,6 +34,8 @@ class Graph:
     nodes: tuple[Node, ...]
     wanted: frozenset[int] | None = None
     """The ids of the parameters that were asked for, if not all."""
+    inputs: tuple[Node, ...] = ()
+    """Starts that are no parameters, and whose gradients are wanted too."""
 
     @classmethod
     def of(
@@ -47,7 +49,8 @@ class Graph:
     @property
     def starts(self) -> list[Node]:
         starts = [node for node in self.nodes if node.parameter is not None]
-        return [n for n in starts if self.wanted is None or id(n.parameter) in self.wanted]
+        wanted = (n for n in starts if self.wanted is None or id(n.parameter) in self.wanted)
+        return [*self.inputs, *wanted]
 
 
 @dataclass
@@ -117,7 +120,8 @@ def _forward(
 
     for node in graph.nodes:
         if node.start is not None:
-            start = widened(node.start) if exact else node.start
+            start = shards.whole(node.start)
+            start = widened(start) if exact else start
             if node.name == "buffer":
                 results[node] = [start.clone()]
                 continue

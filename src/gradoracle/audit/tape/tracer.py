@@ -4,6 +4,7 @@ A tensor is *live* if a gradient can flow through it. Calls on live tensors beco
 else, such as data, masks, indices and detached values, enters as a copy of what the run really had.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from gradoracle.audit.sites import Site
-from gradoracle.audit.tape import losses, operations
+from gradoracle.audit.sketch import sketch
+from gradoracle.audit.tape import losses, operations, shards
 from gradoracle.audit.tape.cuts import is_derivative, may_be_meant
 from gradoracle.audit.tape.nodes import (
     Constant,
@@ -34,8 +36,8 @@ _UNSEEN = (
     "eager, single-threaded version of it"
 )
 _WRAPPED = (
-    "the forward pass computes with {} tensors, as tensor parallelism, quantization and "
-    "torch.func do. Audit a copy of the run without that"
+    "the forward pass computes with {} tensors, as quantization, torch.func and a mesh of "
+    "several axes do. Audit a copy of the run without that"
 )
 
 
@@ -48,6 +50,7 @@ class Tracer:
         self._next_bit = 1
         self._starts = ByIdentity()
         self._frozen = ByIdentity()
+        self._is_deaf = False
         self.scopes: list[Scope] = []
         self.escaped: list[tuple[float, int, Site]] = []
         """Live numbers that `item` turned into Python's."""
@@ -59,6 +62,8 @@ class Tracer:
         """Where values left torch since the last backward pass, and their reach."""
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_deaf:
+            return function(*args, **kwargs)
         name = operations.name_of(function)
         if self.scopes:
             self.scopes[-1].operations.add(name)
@@ -124,7 +129,7 @@ class Tracer:
 
         def stand_in(tensor: torch.Tensor) -> Any:
             nonlocal reach, uses_data, obstacle
-            if not operations.is_plain(tensor):
+            if not (operations.is_plain(tensor) or shards.is_followed(tensor)):
                 obstacle = _WRAPPED.format(type(tensor).__name__)
                 return None
             if id(tensor) in sources and self.is_live(tensor):
@@ -139,6 +144,8 @@ class Tracer:
             return Constant(self._copy(tensor), trace.cut if trace else None)
 
         held_args, held_kwargs = mapped((args, kwargs), torch.Tensor, stand_in)
+        spread = [t for t in tensors if shards.is_spread(t) and shards.is_followed(t)]
+        data = (t for t in spread if not (self.is_live(t) or isinstance(t, torch.nn.Parameter)))
         return Node(
             name=name,
             site=Site.here(),
@@ -151,6 +158,8 @@ class Tracer:
             uses_data=uses_data,
             cuts=tuple(cuts),
             obstacle=obstacle,
+            group=shards.group_of(spread[0]) if spread else None,
+            replicated=tuple(sketch(shards.local(t)) for t in data if shards.is_replicated(t)),
         )
 
     def finish(self, node: Node, arguments: Any, output: Any) -> None:
@@ -160,7 +169,10 @@ class Tracer:
         for position, tensor in enumerate(tensors_in(output)):
             plain = operations.is_plain(tensor) and tensor.layout == torch.strided
             shared = [t for t in given if plain and operations.share_memory(tensor, t)]
-            results.append(Result(tuple(tensor.shape) if plain else (), tensor.dtype, bool(shared)))
+            if followed := shards.is_followed(tensor):
+                shared = [t for t in given if t is tensor]
+            shape = tuple(tensor.shape) if plain or followed else ()
+            results.append(Result(shape, tensor.dtype, bool(shared)))
             if is_inexact(tensor) and (node.custom or not any(tensor is t for t in shared)):
                 source = self._traces.get(shared[0]) if shared else None
                 memory = source.memory if source and source.node else Memory()
@@ -221,8 +233,18 @@ class Tracer:
                 self.scopes[-1].parameters |= scope.parameters
                 self.scopes[-1].draws += scope.draws
 
+    @contextmanager
+    def deaf(self) -> Iterator[None]:
+        """For calls whose meaning is put on the tape in another way."""
+        self._is_deaf = True
+        try:
+            yield
+        finally:
+            self._is_deaf = False
+
     def gradient_flows(self) -> bool:
-        return torch.is_grad_enabled() or (bool(self.scopes) and not self.scopes[-1].no_grad_depth)
+        in_function = bool(self.scopes) and not self.scopes[-1].no_grad_depth
+        return not self._is_deaf and (torch.is_grad_enabled() or in_function)
 
     def _gradient_flows(self, name: str) -> bool:
         if name not in operations.CUTS:
@@ -269,6 +291,7 @@ class Tracer:
             results=(Result(tuple(tensor.shape), tensor.dtype),),
             reach=self._bit(tensor) if is_parameter else 0,
             uses_data=not is_parameter,
+            leaf=None if is_parameter else weakref.ref(tensor),
         )
         self._starts.set(tensor, trace := Trace(node.reach, node))
         return trace
