@@ -13,7 +13,7 @@ import runpy
 import sys
 import tomllib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,6 +50,8 @@ class Base:
 
     python: str = sys.executable
     managed: bool = False
+    below: dict[str, str] = field(default_factory=dict)
+    """For each layer's interpreter, the one that it stands on."""
 
 
 BASE = Base()
@@ -108,13 +110,13 @@ def optax(session: nox.Session) -> None:
 def smoke(session: nox.Session) -> None:
     """The half of `quick` that is in float32 and float16, which keeps the default run short."""
     dtypes = ("--dtype", "float32", "--dtype", "float16")
-    _run(session, _pinned(session), REPORTS / "smoke", *dtypes, *session.posargs)
+    _run(session, _every_backend(session), REPORTS / "smoke", *dtypes, *session.posargs)
 
 
 @on_base
 def quick(session: nox.Session) -> None:
     """The quick profile on every backend. Extra arguments go to `gradoracle run`."""
-    _run(session, _pinned(session), REPORTS / "quick", *session.posargs)
+    _run(session, _every_backend(session), REPORTS / "quick", *session.posargs)
 
 
 @on_base
@@ -139,7 +141,7 @@ def conformance(session: nox.Session, device: str, dtype: str, backend: str) -> 
     precision += ["--match", "autocast"] if dtype in AUTOCAST else []
     selection = ("--backend", backend, *precision, "--device", device, *session.posargs)
     try:
-        _run(session, _pinned(session), out, *selection)
+        _run(session, _every_backend(session), out, *selection)
     except CommandFailed:
         if {result["status"] for result in _read(out)} == {"unsupported"}:
             session.skip(f"{backend} does not support {dtype} on {device}")
@@ -268,7 +270,7 @@ def faults(session: nox.Session) -> None:
 @on_base
 def second_faults(session: nox.Session) -> None:
     """How many second faults are caught under the built-in known deviations."""
-    _module(session, _pinned(session), "benchmarks.second_faults", *session.posargs)
+    _module(session, _every_backend(session), "benchmarks.second_faults", *session.posargs)
 
 
 @on_base
@@ -289,7 +291,7 @@ def release(session: nox.Session) -> None:
         arguments += ["--baseline", str(options.baseline)]
     if not options.device:
         arguments.append("--optional")
-    python, parts = _pinned(session), []
+    python, parts = _every_backend(session), []
     for device in options.device or _devices(session, python):
         parts.append(options.out / "parts" / device)
         selection = ("--profile", "release", "--device", device, *arguments)
@@ -335,25 +337,39 @@ def _newest(session: nox.Session, name: str, steps: Sequence[Sequence[str]]) -> 
 
 
 def _pinned(session: nox.Session) -> str:
-    """The interpreter that has every published backend, at its pinned release."""
+    """The interpreter that has each published backend at its pinned release, but those apart."""
     if not BASE.managed:
         return BASE.python
-    steps = [s for r in PUBLISHED.values() for s in r.steps(f"{r.distribution}=={r.pinned}")]
+    return _layer(session, "pinned", _pinned_steps(r for r in PUBLISHED.values() if not r.apart))
+
+
+def _pinned_steps(recipes: "Iterable[Recipe]") -> list[tuple[str, ...]]:
+    steps = [s for r in recipes for s in r.steps(f"{r.distribution}=={r.pinned}")]
     alone = [name for step in steps if step[0] == "--no-deps" for name in step[1:]]
     together = [name for step in steps if step[0] != "--no-deps" for name in step]
-    return _layer(session, "pinned", [(*CONSTRAINED, *together), ("--no-deps", *alone)])
+    return [(*CONSTRAINED, *together)] * bool(together) + [("--no-deps", *alone)] * bool(alone)
 
 
-def _layer(session: nox.Session, name: str, steps: Sequence[Sequence[str]]) -> str:
-    """The interpreter of an environment that sees the base's packages behind its own."""
+def _every_backend(session: nox.Session) -> str:
+    """That of `_pinned`, and the backends that are kept apart. Only runs of cells use it."""
+    below = _pinned(session)
+    steps = _pinned_steps(recipe for recipe in PUBLISHED.values() if recipe.apart)
+    return _layer(session, "apart", steps, below) if BASE.managed else below
+
+
+def _layer(
+    session: nox.Session, name: str, steps: Sequence[Sequence[str]], below: str | None = None
+) -> str:
+    """The interpreter of an environment that sees another's packages, by default the base's."""
     folder = Path(session.cache_dir, "layers", f"{name}-{_digest([BASE.python])[:6]}").resolve()
     python = str(folder / "bin" / "python")
     if not _is_current(folder, steps):
         _module(session, BASE.python, "venv", "--clear", "--without-pip", folder)
         code = "import sysconfig; print(sysconfig.get_path('purelib'))"
-        ours, theirs = (_output(session, each, code) for each in (python, BASE.python))
+        ours, theirs = (_output(session, each, code) for each in (python, below or BASE.python))
         Path(ours, "base.pth").write_text(f"import site; site.addsitedir({theirs!r})\n")
         _install_once(session, folder, steps)
+    BASE.below[python] = below or BASE.python
     return python
 
 
@@ -417,7 +433,9 @@ def _output(session: nox.Session, python: str, code: str) -> str:
 
 def _module(session: nox.Session, python: str, *arguments: str | Path, **options: Any) -> None:
     # As if activated: DeepSpeed looks for ninja on PATH when it builds a kernel.
-    folders = [str(Path(each).parent) for each in (python, BASE.python)]
+    folders = [
+        str(Path(each).parent) for each in (python, BASE.below.get(python, python), BASE.python)
+    ]
     path = os.pathsep.join([*folders, os.environ["PATH"]])
     # Nothing was compiled on install, so without a cache each process would compile torch anew.
     env = {"PATH": path, "PYTHONDONTWRITEBYTECODE": None, **options.pop("env", {})}

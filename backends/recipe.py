@@ -19,6 +19,8 @@ class Recipe:
     """What else the adapters import."""
     no_deps: bool = False
     """Whether `needs` takes the place of the distribution's own requirements."""
+    apart: bool = False
+    """Whether it breaks another backend's tools, so that nox installs it only to check it."""
     repository: str | None = None
     """Where it comes from, if it is on no package index."""
     telltale: str | None = None

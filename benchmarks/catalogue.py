@@ -48,6 +48,19 @@ _ROWS: dict[str, list[_Row]] = {
         ("rows have unit length", Kind.FORMULA),
         ("the seed is cut to 32 bits", Kind.STALE, "two seeds, equal in their low bits"),
     ],
+    "projection/low-rank": [
+        ("the last vectors are kept", Kind.AXIS),
+        ("a square basis is not transposed", Kind.AXIS, "full rank, and two vectors or more"),
+        ("the refresh is one step late", Kind.STALE),
+        ("every step refreshes", Kind.ORDER),
+        ("each side is scaled", Kind.FACTOR, "both sides, and a scale"),
+        ("the SVD is of bfloat16 values", Kind.PRECISION, "one 16-bit rounding"),
+    ],
+    "projection/low-rank-adam": [
+        ("a refresh resets the moments", Kind.LOST),
+        ("the decay is scaled", Kind.FACTOR, "a scale, and weight decay"),
+    ],
+    "projection/low-rank-adafactor": [("the step ignores the weight's size", Kind.FORMULA)],
     "normalization/sketch": [
         ("epsilon is inside the root", Kind.FORMULA),
         ("each head has its own mean of rows", Kind.DENOMINATOR, "Adafactor, and heads"),
@@ -81,11 +94,21 @@ _ROWS: dict[str, list[_Row]] = {
         ("the factor is 32 roundoffs high", Kind.FACTOR, "32 roundoffs"),
         ("bfloat16 norms are summed in bfloat16", Kind.PRECISION, "bfloat16, and a long tensor"),
     ],
+    "clipping/adaptive": [
+        ("units lie along the last axis", Kind.AXIS),
+        ("weights have no floor", Kind.FORMULA, "a small weight, and a clipped unit"),
+    ],
     "clipping/step": [
         ("clipped before unscaling", Kind.ORDER, "a loss scale, and clipping by norm"),
         ("only the rank that overflows skips", Kind.SYNC, "an overflow, and several ranks"),
     ],
     "clipping/edited-step": [("the norm is taken before the edit", Kind.STALE)],
+    "kfac/influence": [
+        ("padding is counted", Kind.DENOMINATOR, "a mask, and Kronecker factors"),
+        ("a third call is lost", Kind.LOST),
+        ("eigenvalues use the true targets", Kind.ORDER, "sampled targets, and fitted eigenvalues"),
+        ("the heuristic takes the largest eigenvalue", Kind.FORMULA),
+    ],
     "kfac/first-step": [
         ("A is 0.1% high", Kind.FACTOR),
         ("eigen damping is factored", Kind.FORMULA),

@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 _TIMEOUT_SECONDS = 300
 _ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+_ENVIRONMENT["HF_HUB_OFFLINE"] = "1"
 if sys.platform == "linux":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
 

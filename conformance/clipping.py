@@ -7,10 +7,12 @@ from gradoracle.conformance.mesh import MESH_CLIPPING
 from gradoracle.conformance.network_steps import network_property
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.clipping import expect as oracle
+from gradoracle.oracle.clipping.units import expect_unit_clip
 from gradoracle.oracle.faults.examples import EXAMPLE_CLIP_SUSPECTS
 from gradoracle.oracle.faults.ranges import NORM_CLIP_SUSPECTS
 from gradoracle.oracle.faults.steps import CLIPPED_STEP_SUSPECTS
 from gradoracle.strategies import clipping as strategies
+from gradoracle.strategies.clipping_units import unit_clip_cases
 from gradoracle.strategies.network_steps import network_cases
 
 PROPERTIES = (
@@ -76,6 +78,16 @@ PROPERTIES = (
         requires={"grad": "CLIP-8"},
         keeps_dtype=("grad",),
         suspects=EXAMPLE_CLIP_SUSPECTS,
+    ),
+    Property(
+        id="clipping/adaptive",
+        operation=operations.CLIP_BY_UNIT,
+        cases=unit_clip_cases,
+        against=expect_unit_clip,
+        requires={"grad": "CLIP-20", "weight": "CLIP-20"},
+        evidence=("grad",),
+        keeps_dtype=("grad",),
+        effort=0.6,
     ),
     Property(
         id="clipping/extreme-norm",

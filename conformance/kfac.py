@@ -5,11 +5,14 @@ from functools import partial
 from gradoracle.cases import kfac as operations
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults import curvature as faults
+from gradoracle.oracle.faults.influence import INFLUENCE_SUSPECTS
 from gradoracle.oracle.kfac.curvature import expect_curvature
+from gradoracle.oracle.kfac.influence import expect_influence
 from gradoracle.oracle.kfac.settings import expect_settings
 from gradoracle.oracle.kfac.steps import expect_steps
 from gradoracle.strategies import kfac as strategies
 from gradoracle.strategies.kfac_curvature import curvature_cases
+from gradoracle.strategies.kfac_influence import influence_cases
 
 _OPERATOR = {"product": "KFAC-3", "solve": "KFAC-4", "trace": "KFAC-5", "norm": "KFAC-5"}
 _ESTIMATES = {"A": "KFAC-1", "G": "KFAC-2", "targets": "KFAC-2"}
@@ -35,6 +38,21 @@ PROPERTIES = (
         evidence=("product", "solve"),
         keeps_dtype=("product", "solve"),
         suspects=faults.CURVATURE_SUSPECTS,
+    ),
+    Property(
+        id="kfac/influence",
+        operation=operations.KFAC_INFLUENCE,
+        cases=influence_cases,
+        against=expect_influence,
+        requires={
+            "score": "KFAC-15",
+            **dict.fromkeys(("A", "G"), "KFAC-13"),
+            **dict.fromkeys(("basis", "spectrum", "eigenvalues"), "KFAC-14"),
+        },
+        evidence=("score",),
+        stages=("A", "G", "spectrum", "eigenvalues"),
+        suspects=INFLUENCE_SUSPECTS,
+        effort=2.0,
     ),
     Property(
         id="kfac/first-step",

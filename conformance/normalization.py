@@ -74,7 +74,10 @@ PROPERTIES = (
         operation=operations.ADAFACTOR_STEPS,
         cases=runs.adafactor_cases,
         against=oracle.expect_adafactor,
-        requires=_update_and_state("NORM-7", "row_moment", "col_moment", "second_moment", "count"),
+        requires=_update_and_state(
+            "NORM-7", "row_moment", "col_moment", "second_moment", "first_moment", "count"
+        ),
+        stages=("first_moment", "row_moment"),
         evidence=("weight", "master"),
         suspects=faults.ADAFACTOR_SUSPECTS,
         effort=0.5,

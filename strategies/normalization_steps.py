@@ -4,8 +4,9 @@ Learning rates are large and weights often start at zero, so that an update is n
 rounding of the weight. With a float16 state, every ε and every squared gradient fits float16.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ _BETAS = ((0.5, 0.75), (0.9, 0.999), (0.9, 0.95), (0.0, 0.5), (0.8, 0.3))
 # 2⁻⁵⁰ gives second moments of 1e-30, and at 2⁻²⁷ the default ε matters.
 _EXPONENTS = (0, 0, 0, -3, -10, -27, -50, 12, 20)
 _FLOAT16_EXPONENTS = (0, 0, -2)
+_ADAFACTOR_EXTRAS = (
+    *("step_rule", "scale_parameter", "momentum", "least_factored"),
+    *("decay_offset", "largest_decay", "unscaled_decay", "corrected_decay"),
+)
+_MOMENTUM_EXTRAS = ("momentum_dtype", "cautious")
 
 
 @dataclass(frozen=True)
@@ -79,21 +85,42 @@ def adam_cases(
 
 
 @st.composite
-def adafactor_cases(draw: st.DrawFn, space: Space) -> AdafactorCase:
+def adafactor_cases(
+    draw: st.DrawFn, space: Space, draw_parameter_shape: Callable[[st.DrawFn], Shape] = draw_shape
+) -> AdafactorCase:
     plan = _draw_plan(draw, space)
-    epsilons = (None, None, 0.5, 2.0**-5 if space.dtype == "float16" else 2.0**-30)
-    groups = tuple(
-        AdafactorGroup(
-            **plan.draw_rates(draw),
-            decay_exponent=pick(draw, (-0.8, -1.0, -0.3)),
-            epsilon=pick(draw, epsilons),
-            least_scale=pick(draw, (1.0, 1e-3, 0.25)),
-            clip=pick(draw, (1.0, 1.0, 1.25, 4.0)),
-        )
-        for _ in range(plan.groups)
-    )
-    run = _draw_run(draw, plan, draw_shape)
+    groups = tuple(_draw_adafactor_group(draw, plan) for _ in range(plan.groups))
+    if len(space.choices["least_factored"]) > 1:
+        draw_parameter_shape = _draw_shape_to_factor
+    run = _draw_run(draw, plan, draw_parameter_shape)
     return AdafactorCase(**run, groups=groups, maximize=space.choose(draw, "maximize"))
+
+
+def _draw_adafactor_group(draw: st.DrawFn, plan: _Plan) -> AdafactorGroup:
+    space = plan.space
+    epsilons = (None, None, 0.5, 2.0**-5 if space.dtype == "float16" else 2.0**-30)
+    group = AdafactorGroup(
+        **plan.draw_rates(draw),
+        decay_exponent=pick(draw, (-0.8, -1.0, -0.3)),
+        epsilon=pick(draw, epsilons),
+        least_scale=pick(draw, (1.0, 1e-3, 0.25)),
+        clip=pick(draw, (1.0, 1.0, 1.25, 4.0)),
+        **{name: space.choose(draw, name) for name in _ADAFACTOR_EXTRAS},
+    )
+    if group.momentum is not None:
+        group = replace(group, **{name: space.choose(draw, name) for name in _MOMENTUM_EXTRAS})
+    group = replace(group, lr=0.0) if space.choose(draw, "zero_rate") else group
+    return replace(group, clip=math.inf) if space.choose(draw, "unclipped") else group
+
+
+def _draw_shape_to_factor(draw: st.DrawFn) -> Shape:
+    """Also convolution kernels, and axes on both sides of the usual least length of 16."""
+    match pick(draw, ("any", "any", "any", "kernel", "kernel", "long")):
+        case "kernel":
+            return tuple(between(draw, 1, 4) for _ in range(pick(draw, (3, 4))))
+        case "long":
+            return pick(draw, ((17, 17), (16, 17), (17, 15)))
+    return draw_shape(draw)
 
 
 @st.composite

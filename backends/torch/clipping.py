@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from gradoracle.backends import Context
+from gradoracle.backends.kit import clipping
 from gradoracle.backends.kit.loop import NO_SCALER, NO_SKIPPING, foreach
 from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.tensors import to_tensor
@@ -17,37 +17,24 @@ from gradoracle.cases.clipping import LongNormCase, NormClipCase, ValueClipCase
 
 
 def clip_by_norm(case: NormClipCase, context: Context) -> dict[str, Any]:
-    parameters = _parameters(case, context)
+    parameters = clipping.parameters(case, context)
     norm = nn.utils.clip_grad_norm_(
-        _as_given(parameters, case), case.max_norm, case.norm_type, foreach=foreach(case)
+        clipping.as_given(parameters, case), case.max_norm, case.norm_type, foreach=foreach(case)
     )
     return {"norm": norm} | {f"grad/p{i}": parameters[i].grad for i in case.present}
 
 
 def clip_by_value(case: ValueClipCase, context: Context) -> dict[str, Any]:
-    parameters = _parameters(case, context)
-    nn.utils.clip_grad_value_(_as_given(parameters, case), case.limit, foreach=foreach(case))
+    parameters = clipping.parameters(case, context)
+    nn.utils.clip_grad_value_(
+        clipping.as_given(parameters, case), case.limit, foreach=foreach(case)
+    )
     return {f"grad/p{i}": parameters[i].grad for i in case.present}
 
 
 def long_norm(case: LongNormCase, context: Context) -> dict[str, Any]:
     gradient = to_tensor(case.pattern, case.dtype, context).expand(case.repeats, -1).contiguous()
     return {"norm": nn.utils.get_total_norm(gradient, case.norm_type, foreach=foreach(case))}
-
-
-def _parameters(case: NormClipCase | ValueClipCase, context: Context) -> list[torch.Tensor]:
-    parameters = [to_tensor([1.0], case.dtype, context) for _ in case.gradients]
-    for index, values in case.present.items():
-        gradient = to_tensor(values, case.dtype, context, case.layout)
-        parameters[index] = torch.zeros_like(gradient)
-        parameters[index].grad = gradient
-    return parameters
-
-
-def _as_given(parameters: list[torch.Tensor], case: NormClipCase | ValueClipCase) -> Any:
-    if not case.options.get("lazy_parameters"):
-        return parameters
-    return parameters[0] if len(parameters) == 1 else (parameter for parameter in parameters)
 
 
 _FOREACH = {"foreach": (None, True, False)}

@@ -10,6 +10,7 @@ from benchmarks.implementations.training import Window, descend
 from benchmarks.machine import Machine, on_every_rank
 from gradoracle.cases import Array, Observation
 from gradoracle.cases.clipping import ClippedStepsCase, ExampleClipCase, NormClipCase, ValueClipCase
+from gradoracle.cases.clipping_units import UnitClipCase
 
 
 def by_norm(case: NormClipCase, machine: Machine) -> list[Observation]:
@@ -157,3 +158,23 @@ def _scaled(machine: Machine, gradient: Array, norm: Array, limit: float) -> Arr
 
 def _clamped(machine: Machine, gradient: Array, limit: float) -> Array:
     return np.clip(gradient, -limit, limit)
+
+
+def by_unit(case: UnitClipCase, machine: Machine) -> list[Observation]:
+    outputs = {f"weight/p{index}": weight for index, weight in enumerate(case.weights)}
+    for index, gradient in case.present.items():
+        axis = -machine.has("units lie along the last axis")
+        units, weights = (
+            np.moveaxis(each, axis, 0) if each.ndim > 1 else each[None]
+            for each in (gradient, case.weights[index])
+        )
+        clipped = []
+        for unit, weight in zip(units, weights, strict=True):
+            size, norm = (_global_norm(machine, [each], case.norm_type) for each in (weight, unit))
+            floor = 0 if machine.has("weights have no floor") else case.least_weight_norm
+            limit = machine.temporary(case.factor * max(float(size), floor))
+            share = machine.temporary(machine.divide(limit, max(float(norm), 1e-6)))
+            clipped.append(unit if norm < limit else unit * share)
+        whole = np.moveaxis(np.stack(clipped), 0, axis).reshape(gradient.shape)
+        outputs[f"grad/p{index}"] = machine.typed(whole)
+    return on_every_rank(outputs)

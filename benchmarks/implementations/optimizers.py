@@ -23,7 +23,7 @@ State = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     machine: Machine
     state: State
     gradient: Array
@@ -38,19 +38,19 @@ class _Step:
 
 
 def adam(case: AdamCase, machine: Machine) -> list[Observation]:
-    return _run(case, machine, partial(_adam, case), counts=True)
+    return run(case, machine, partial(adam_update, case), counts=True)
 
 
 def adafactor(case: AdafactorCase, machine: Machine) -> list[Observation]:
-    return _run(case, machine, _adafactor, counts=True)
+    return run(case, machine, adafactor_update, counts=True)
 
 
 def muon(case: MuonCase, machine: Machine) -> list[Observation]:
-    return _run(case, machine, _muon, counts=False)
+    return run(case, machine, muon_update, counts=False)
 
 
-def _run(
-    case: OptimizerCase, machine: Machine, update: Callable[[Any, _Step], State], *, counts: bool
+def run(
+    case: OptimizerCase, machine: Machine, update: Callable[[Any, Step], State], *, counts: bool
 ) -> list[Observation]:
     outputs: dict[str, Any] = {}
     for index, parameter in enumerate(case.parameters):
@@ -67,14 +67,14 @@ def _run(
                     1 if own.has("the learning rate is stale") else case.schedule[step]
                 )
                 number = step + 1 if own.has("parameters share a step count") else count
-                state = update(group, _Step(own, state, gradient, lr, number))
+                state = update(group, Step(own, state, gradient, lr, number))
             outputs |= {f"{name}/step{step}/p{index}": value for name, value in state.items()}
         if counts:
             outputs[f"count/p{index}"] = count
     return on_every_rank(outputs, case.ranks)
 
 
-def _adam(case: AdamCase, group: AdamGroup, step: _Step) -> State:
+def adam_update(case: AdamCase, group: AdamGroup, step: Step) -> State:
     machine, g, weight, lr = step.machine, step.gradient, step.state["weight"], step.lr
     keep, (beta1, beta2) = machine.temporary, group.betas
     if case.decoupled and not machine.has("AdamW's decay is coupled"):
@@ -102,7 +102,7 @@ def _adam(case: AdamCase, group: AdamGroup, step: _Step) -> State:
     return state | {"weight": machine.store(weight - change)}
 
 
-def _adafactor(group: AdafactorGroup, step: _Step) -> State:
+def adafactor_update(group: AdafactorGroup, step: Step) -> State:
     machine, g, weight, lr = step.machine, step.gradient, step.state["weight"], step.lr
     keep, share = machine.temporary, step.count**group.decay_exponent
     epsilon = group.epsilon or 2 * FORMATS[machine.dtype].roundoff
@@ -133,7 +133,7 @@ def _adafactor(group: AdafactorGroup, step: _Step) -> State:
     return state | {"weight": machine.store(decayed - keep(size * update))}
 
 
-def _muon(group: MuonGroup, step: _Step) -> State:
+def muon_update(group: MuonGroup, step: Step) -> State:
     machine, g, lr = step.machine, step.gradient, step.lr
     keep, narrow = machine.temporary, machine.holding("bfloat16")
     momentum = machine.store(keep(group.momentum * step.state.get("momentum", 0)) + g)

@@ -16,6 +16,11 @@ OPERATIONS = {
         "Clips a list of gradients by their global norm.", {"norm": "Before clipping", **_CLIPPED}
     ),
     "clip_by_value": Description("Clips each element of a list of gradients.", _CLIPPED),
+    "clip_by_unit": Description(
+        "Clips the gradient of each unit by the norm of that unit's weight (adaptive gradient "
+        "clipping).",
+        {**_CLIPPED, "weight/p0": "Each weight afterwards"},
+    ),
     "long_norm": Description("Takes the norm of one very long gradient.", {"norm": "A number"}),
     "clipped_steps": Description(
         "Trains with clipping. The model's loss is Σ ⟨wᵢ, gᵢ⟩, so the case prescribes each rank's "
@@ -41,5 +46,6 @@ CHOICES = {
 }
 CONVENTIONS = {
     "epsilon": "The ε that is added to the norm",
+    "least_gradient_norm": "δ, a floor on the norm by which a clipped unit is divided",
     "example_norm": "`gram` is an older spelling of the evaluation order `norm-by-gram`",
 }

@@ -35,6 +35,18 @@ OPERATIONS = {
         {**_OPERATOR, "eigenvalues/l0": "Λ, as [out, columns]"},
         {**_CHOSEN, "eigenvalues/l0": "Λ again", "basis/A/l0, basis/G/l0": "The eigenvectors"},
     ),
+    "kfac_influence": Description(
+        "Fits each module's curvature on the training examples, and computes influence scores. "
+        "An example's loss is Σ ⟨output, `upstream`⟩ over all calls.",
+        {
+            "A/l0, G/l0": "Under `kfac` and `ekfac`: the factors, with a bias last",
+            "spectrum/A/l0, spectrum/G/l0": "Under `kfac`: their eigenvalues, in the bases' order",
+            "eigenvalues/l0": "Under `ekfac` and `diagonal`: Λ, as [out, columns]",
+            "score/all, score/l0": "Summed, or `per_module`. Pairwise ones are [queries, N], with "
+            "S last if `per_token`; a summed axis has length 1. Others are [N]",
+        },
+        {"basis/A/l0, basis/G/l0": "The factors' eigenvectors, in columns"},
+    ),
     "kfac_steps": Description(
         "Runs a program of training steps under a preconditioner. The layers stand side by side, "
         "and each gets `upstream` times the loss scale as the gradient of its output.",
@@ -50,12 +62,18 @@ OPERATIONS = {
     ),
 }
 
-CHOICES = {"layer": "The kind of each layer", "grouped": "Whether a convolution has groups"}
+CHOICES = {
+    "layer": "The kind of each layer",
+    "grouped": "Whether a convolution has groups",
+    "calls": "How often one of the modules is called",
+    "masked": "Whether there is a `mask`",
+}
 CONVENTIONS = {
     "convolution_scale": "`rows-and-positions-squared` also divides a convolution's A and G by S²",
     "history_start": "What the running averages start from",
     "unpaired_forward": "`counted` lets a training-mode forward pass with no backward pass into "
     "A's mean. `microbatch` also counts it as one of the K passes after which a hook updates the "
     "factors",
+    "grouped_gradient": "`averaged` builds each ∇ from patches averaged over groups",
     "grouped_correction": "`averaged` builds EKFAC's ∇ₙ from patches averaged over groups",
 }

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradoracle.conformance.reference import Description, projection
+from gradoracle.conformance.reference import Description, optimizers, projection
 
 _TRANSFORMER = projection.OPERATIONS["sketch_transformer"]
 _WEIGHTS = {
@@ -56,8 +56,10 @@ OPERATIONS = {
         f"Runs the optimizer Adafactor on given gradients. {_NO_MOMENTS}",
         {
             **_WEIGHTS,
-            "row_moment/step0/p1, col_moment/step0/p1": "r and c, for two axes or more",
-            "second_moment/step0/p1": "For a vector",
+            "row_moment/step0/p1, col_moment/step0/p1": "r and c, each without the axis over "
+            "which it is a mean",
+            "second_moment/step0/p1": "V, where it is not factored",
+            "first_moment/step0/p1": "With `momentum`: its running mean",
             **_COUNT,
         },
     ),
@@ -70,18 +72,12 @@ OPERATIONS = {
 CHOICES = {
     **projection.CHOICES,
     "normalizer": "Whose moments they are",
-    "mixed_dtypes": "Whether one parameter has another dtype",
-    "missing_gradients": "Whether a parameter has no gradient in some steps",
+    **optimizers.CHOICES,
 }
 CONVENTIONS = {
     "adam_epsilon": "The ε of Adam's normalizer, where the case gives none",
     "adam_epsilon_place": "√V + ε, or √(V + ε)",
     "adafactor_epsilon": "Added to r and to c, where the case gives no ε",
     "adafactor_bias_epsilon": "Added to a bias's moments, where the case gives no ε",
-    "missing_gradient": "With `skip`, a parameter without a gradient keeps its weight, moments and "
-    "step number. With `zero`, as in ZeRO, it is stepped with a gradient of zero",
-    "master_weights": "Whether the rule runs on a separate copy, from which the model's weight is "
-    "rounded",
-    "epsilon_place": "Adam's divisor: √v̂ + ε, √(v̂ + ε), or (√v + ε) / √(1 − β₂ᵗ)",
-    "momentum_form": "Whether Muon's buffer gains g or (1 − μ)g. torch's is the average",
+    **optimizers.CONVENTIONS,
 }

@@ -1,12 +1,13 @@
 """The operations of the projection family."""
 
-from gradoracle.conformance.reference import Description
+from gradoracle.conformance.reference import Description, optimizers
 
 _SKETCH = {
     "sketch/l0": "[rows, p, p] for each layer, or for each head as `l0.h0`. A side that is not "
     "projected keeps its size. A flat projection gives one block, `sketch/all`, of [rows, p]",
     "batch/l0/weight, batch/l0/bias": "Autograd's gradient, with a linear weight as [out, in]",
 }
+_BASIS = "P [m, r] and Q [n, r], for each side that is projected"
 _MATRICES = {
     "left/l0, right/l0, flat/l0": "The matrices of each layer or head. Heads may share one"
 }
@@ -48,9 +49,27 @@ OPERATIONS = {
         {"repeated/left/l0/s1": "The matrix, made again from scratch"},
         {"left/l0/s1": "The matrix"},
     ),
+    "low_rank_projection": Description(
+        "Projects each step's gradient on its leading singular vectors, and back.",
+        {"projected/step0": "R", "restored/step0": "R, projected back and scaled"},
+        {"basis/left/step0, basis/right/step0": _BASIS},
+    ),
+    **{
+        f"low_rank_{rule.lower()}": Description(
+            f"As `{rule.lower()}_steps`, but the moments of a group with a projection are those of "
+            "its projected gradients.",
+            {
+                "weight/step0/p1, master/step0/p1, count/p1": "As there, and so are the moments",
+                "projected/step0/p1": "R, in the last step that had a gradient",
+            },
+            {"basis/left/step0/p1, basis/right/step0/p1": _BASIS},
+        )
+        for rule in ("Adam", "Adafactor")
+    },
 }
 
 CHOICES = {
+    **optimizers.CHOICES,
     "layer": "The kind of each layer",
     "called_twice": "Whether there is a `second_call`",
     "sides": "Which sides of a gradient are projected",
@@ -61,4 +80,7 @@ CHOICES = {
     "storage": "How a weight is stored: as [in, out] if transposed, and an expert as a slice of a "
     "fused parameter",
 }
-CONVENTIONS: dict[str, str] = {}
+CONVENTIONS = {
+    **optimizers.CONVENTIONS,
+    "decay_place": "Whether AdamW's decay shrinks the weight before the update or after it",
+}

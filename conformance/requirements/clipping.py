@@ -73,6 +73,12 @@ REQUIREMENTS = (
         "in a training step with the library's default buckets.",
     ),
     Requirement(
+        "CLIP-20",
+        "Adaptive clipping scales each unit's gradient down to a limit that the unit's weight "
+        "sets. It changes no other gradient, and no weight.",
+        "gᵢ · Lᵢ / max(‖gᵢ‖, δ) if ‖gᵢ‖ ≥ Lᵢ = c · max(‖wᵢ‖, ε)",
+    ),
+    Requirement(
         "CLIP-30",
         "On a mesh, every rank reports the norm of the whole network's gradient. It counts each "
         "shard, stage and expert, and a replicated or tied parameter once.",

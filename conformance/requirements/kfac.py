@@ -73,4 +73,22 @@ REQUIREMENTS = (
         "KFAC-12",
         "Invalid settings are refused when the preconditioner or its scheduler is built.",
     ),
+    Requirement(
+        "KFAC-13",
+        "An influence tool's A and G are means over the R rows of all calls of a module, without "
+        "padding, however the examples and the modules are batched and partitioned.",
+        "Σ a aᵀ / R and Σ g gᵀ / R",
+    ),
+    Requirement(
+        "KFAC-14",
+        "Its bases are orthonormal eigenvectors of A and G. Its eigenvalues are theirs, or the "
+        "second moments of the examples' whole gradients in those bases.",
+        "Λ = Σₙ (Q_Gᵀ ∇ₙ Q_A)² / N",
+    ),
+    Requirement(
+        "KFAC-15",
+        "An influence score multiplies a measurement's preconditioned gradient by a training "
+        "example's gradient, each taken over all calls of each module.",
+        "Σ ⟨Q_G ((Q_Gᵀ ∇ₘ Q_A) / (Λ + λ)) Q_Aᵀ, ∇ₙ⟩, over modules",
+    ),
 )

@@ -42,7 +42,8 @@ REQUIREMENTS = (
     ),
     Requirement(
         "NORM-7",
-        "After every step, the weights are those of Adafactor.",
+        "After every step, the weights are those of Adafactor, in the form that its conventions "
+        "name.",
         "(1 − lr · λ)w − α · U / max(1, RMS(U) / d), with U = g / max(√V, ε₁)",
     ),
     Requirement(

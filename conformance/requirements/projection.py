@@ -53,4 +53,21 @@ REQUIREMENTS = (
         "PROJ-9",
         "Other layers, sides and seeds give uncorrelated matrices.",
     ),
+    Requirement(
+        "PROJ-10",
+        "A low-rank projector takes a gradient G into its basis, and back with the scale s, for "
+        "every shape, side and rank.",
+        "R = Pᵀ G Q, and s · P R Qᵀ",
+    ),
+    Requirement(
+        "PROJ-11",
+        "When a refresh is due, a low-rank basis is orthonormal and spans that gradient's leading "
+        "singular vectors. In other steps it does not change, not even by a reload.",
+    ),
+    Requirement(
+        "PROJ-12",
+        "A low-rank optimizer keeps its rule's moments of the projected gradient, also across a "
+        "refresh, and projects its step back. The decay acts on the whole weight.",
+        "(1 − lr · λ)w − s · P · step(R) · Qᵀ",
+    ),
 )

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradoracle.cases import Array
+from gradoracle.cases.clipping_units import units_of
 from gradoracle.oracle.model.step import clip_factor, global_norm, p_norm
 from gradoracle.oracle.rounding import rounds_also
 
-__all__ = ["clip_by_norm", "clip_by_value", "clip_per_example", "global_norm"]
+__all__ = ["clip_by_norm", "clip_by_unit", "clip_by_value", "clip_per_example", "global_norm"]
 
 
 def clip_by_norm(
@@ -38,6 +39,30 @@ def clip_by_value(gradient: Array, limit: float) -> Array:
     Mikolov 2012, Statistical Language Models Based on Neural Networks.
     """
     return np.clip(gradient, -limit, limit)
+
+
+def clip_by_unit(
+    gradient: Array,
+    weight: Array,
+    factor: float,
+    least_weight_norm: float = 1e-3,
+    norm_type: float = 2.0,
+    least_gradient_norm: float = 1e-6,
+) -> Array:
+    """gᵢ · Lᵢ / max(‖gᵢ‖, δ) for each unit i whose norm reaches Lᵢ = c · max(‖wᵢ‖, ε).
+
+    >>> clip_by_unit(np.array([[3.0, 4.0], [0.0, 1.0]]), np.array([[1.0, 0], [4, 0]]), 0.5)
+    array([[0.3, 0.4],
+           [0. , 1. ]])
+
+    Brock et al. 2021, High-Performance Large-Scale Image Recognition Without Normalization.
+    """
+    units = units_of(gradient)
+    limits = factor * np.maximum(p_norm(units_of(weight), norm_type), least_weight_norm)
+    norms = p_norm(units, norm_type)
+    under = norms < limits
+    shares = limits / np.where(under, 1, np.maximum(norms, least_gradient_norm))
+    return np.where(under[:, None], units, units * shares[:, None]).reshape(gradient.shape)
 
 
 def clip_per_example(

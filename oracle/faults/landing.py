@@ -11,6 +11,7 @@ import numpy as np
 
 from gradoracle.cases import Array
 from gradoracle.oracle.rounding import SPREADS_PER_NORM, Rounded, spread
+from gradoracle.oracle.rounding.marks import format_of
 
 
 def in_range_of_format(values: Any, edge: int = 0) -> Array:
@@ -26,6 +27,13 @@ def in_range_of_format(values: Any, edge: int = 0) -> Array:
     margin = edge * SPREADS_PER_NORM * np.nan_to_num(spread(values))[..., None]
     overflows = np.abs(exact) + margin > held.largest
     return values.with_runs(np.where(overflows, np.copysign(np.inf, exact), runs))  # type: ignore[no-any-return]
+
+
+def landed_in(values: Any, role: str) -> Array:
+    """The nearest values of a role's format, held as before."""
+    if not isinstance(values, Rounded):
+        return np.asarray(values)
+    return values.with_runs(_landed(values.runs, format_of(values, role).round))  # type: ignore[no-any-return]
 
 
 def running_total(terms: Any) -> Array:

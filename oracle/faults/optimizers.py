@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from gradoracle.cases import Array, Facts
+from gradoracle.cases import FORMATS, Array, Facts
 from gradoracle.cases.normalization_steps import (
     AdafactorCase,
     AdamCase,
@@ -15,11 +15,20 @@ from gradoracle.cases.normalization_steps import (
 )
 from gradoracle.oracle.expected import Outputs
 from gradoracle.oracle.faults import Fault
+from gradoracle.oracle.faults.landing import landed_in
 from gradoracle.oracle.faults.memory import memory_of, places
+from gradoracle.oracle.kfac.stages import witnessed
 from gradoracle.oracle.model.step import p_norm
-from gradoracle.oracle.normalization import adafactor_step, muon_step
-from gradoracle.oracle.normalization.expect import expect_adam, expect_updates
+from gradoracle.oracle.normalization import AdafactorForm, muon_step
+from gradoracle.oracle.normalization.adafactor import factored_axes
+from gradoracle.oracle.normalization.expect import (
+    Rule,
+    adafactor_rules,
+    expect_adam,
+    expect_updates,
+)
 from gradoracle.oracle.normalization.optimizers import State
+from gradoracle.oracle.projection.low_rank_steps import expect_low_rank_adafactor
 from gradoracle.oracle.rounding import Rounding, map_arrays
 
 
@@ -49,7 +58,7 @@ def _shared_epsilon(
         by_dtype = {case.dtype_of(p): p for p in peers if p.gradients[step] is not None}
         return [*by_dtype.values()][first] if by_dtype else parameter
 
-    return expect_updates(case, rounding, facts, adafactor_step, giver)
+    return expect_updates(case, rounding, facts, adafactor_rules(case, rounding, facts), giver)
 
 
 @Fault("momentum normalized", "each step divides the momentum buffer by its norm").on(
@@ -65,7 +74,44 @@ def _momentum_normalized(case: MuonCase, rounding: Rounding, facts: Facts) -> Ou
             state["momentum"] = momentum / np.maximum(p_norm(momentum.ravel()), group.epsilon)
         return state
 
-    return expect_updates(case, rounding, facts, rule)
+    return expect_updates(case, rounding, facts, lambda step, index: rule)
+
+
+def _narrowed(state: State) -> State:
+    """The moments, rounded to the model's dtype."""
+    return state | {name: landed_in(state[name], "store") for name in state if "moment" in name}
+
+
+_NARROWED = Fault(
+    "narrowed on loading", "from moments that were rounded to the weight's dtype when loaded"
+).on("resume=true")
+
+
+@_NARROWED
+def _narrowed_on_loading(case: AdafactorCase, rounding: Rounding, facts: Facts) -> Outputs:
+    rules = adafactor_rules(case, rounding, facts)
+    return expect_updates(case, rounding, facts, rules, resumed=_narrowed)
+
+
+@Fault("row's share underflows", "a division by a row's r / mean r, which underflowed to zero")
+def _share_underflows(case: AdafactorCase, rounding: Rounding, facts: Facts) -> Outputs:
+    rules, form = adafactor_rules(case, rounding, facts), AdafactorForm.declared(facts)
+
+    def rule_at(step: int, index: int) -> Rule:
+        parameter, right = case.parameters[index], rules(step, index)
+        dtype = FORMATS[case.dtype_of(parameter)]
+        axes = factored_axes(parameter.initial.shape, 0, form.factored_axes)
+
+        def held(name: str, own: Array) -> Array:
+            seen = witnessed(facts, f"{name}/step{step}/p{index}", own)
+            if seen is None or axes is None or name != "row_moment":
+                return own if seen is None else rounding.lift(seen)
+            mean = dtype.round(seen.mean(axes[0] - (axes[0] > axes[1]), keepdims=True))
+            return np.where(dtype.round(seen / mean) == 0, 0, own)
+
+        return partial(right, held=held)
+
+    return expect_updates(case, rounding, facts, rule_at)
 
 
 _SHARED_EPSILON = Fault(
@@ -73,5 +119,10 @@ _SHARED_EPSILON = Fault(
 ).on("default-epsilons-differ")
 
 ADAM_SUSPECTS = (_memory_order,)
-ADAFACTOR_SUSPECTS = tuple(_SHARED_EPSILON(partial(_shared_epsilon, first=n)) for n in (0, -1))
+ADAFACTOR_SUSPECTS = (
+    *(_SHARED_EPSILON(partial(_shared_epsilon, first=n)) for n in (0, -1)),
+    _narrowed_on_loading,
+    _share_underflows,
+)
 MUON_SUSPECTS = (_momentum_normalized,)
+LOW_RANK_ADAFACTOR_SUSPECTS = (_NARROWED(partial(expect_low_rank_adafactor, resumed=_narrowed)),)

@@ -1,5 +1,6 @@
 """Dividing a gradient by the root of second moments, alone or as an optimizer's update."""
 
+from gradoracle.oracle.normalization.adafactor import AdafactorForm, adafactor_step
 from gradoracle.oracle.normalization.moments import (
     Epsilons,
     adafactor_factors,
@@ -11,13 +12,13 @@ from gradoracle.oracle.normalization.moments import (
     normalize_weight,
 )
 from gradoracle.oracle.normalization.optimizers import (
-    adafactor_step,
     adam_step,
     muon_step,
     orthogonalize,
 )
 
 __all__ = [
+    "AdafactorForm",
     "Epsilons",
     "adafactor_factors",
     "adafactor_step",

@@ -19,9 +19,15 @@ from gradoracle.cases.normalization_steps import (
 )
 from gradoracle.oracle import normalization as formulas
 from gradoracle.oracle.expected import Expected, Outputs, Unspecified, Within
+from gradoracle.oracle.kfac.stages import stage
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.normalization.optimizers import State
 from gradoracle.oracle.rounding import EXACT, Rounding, cast, exact, is_exact, stored
+
+Rule = Callable[..., State]
+"""From a state, a gradient, the parameter's own step number and its group, the next state."""
+Rules = Callable[[int, int], Rule]
+"""The rule for a step of the case and the index of a parameter."""
 
 
 def expect_normalized(case: NormalizeCase, rounding: Rounding, facts: Facts) -> Outputs:
@@ -52,16 +58,32 @@ def expect_adam(case: AdamCase, rounding: Rounding, facts: Facts) -> Outputs:
     rule = partial(
         formulas.adam_step, decoupled=case.decoupled, amsgrad=case.amsgrad, epsilon_place=place
     )
-    return expect_updates(case, rounding, facts, rule)
+    return expect_updates(case, rounding, facts, lambda step, index: rule)
 
 
 def expect_adafactor(case: AdafactorCase, rounding: Rounding, facts: Facts) -> Outputs:
-    return expect_updates(case, rounding, facts, formulas.adafactor_step)
+    return expect_updates(case, rounding, facts, adafactor_rules(case, rounding, facts))
+
+
+def adafactor_rules(case: AdafactorCase, rounding: Rounding, facts: Facts) -> Rules:
+    def rule_at(step: int, index: int) -> Rule:
+        def held(name: str, own: Array) -> Array:
+            # A momentum near zero may round to either sign, so the library's own decides.
+            return (
+                stage(facts, f"{name}/step{step}/p{index}", own, rounding)
+                if name == "first_moment"
+                else own
+            )
+
+        form = formulas.AdafactorForm.declared(facts)
+        return partial(formulas.adafactor_step, form=form, peak_lr=case.groups[0].lr, held=held)
+
+    return rule_at
 
 
 def expect_muon(case: MuonCase, rounding: Rounding, facts: Facts) -> Outputs:
     rule = partial(formulas.muon_step, averaged=facts.conventions["momentum_form"] == "average")
-    outputs = expect_updates(case, rounding, facts, rule)
+    outputs = expect_updates(case, rounding, facts, lambda step, index: rule)
     return {name: each for name, each in outputs.items() if not name.startswith("count/")}
 
 
@@ -69,32 +91,51 @@ def expect_updates(
     case: OptimizerCase,
     rounding: Rounding,
     facts: Facts,
-    rule: Callable[[State, Array, int, Any], State],
+    rules: Rules,
     epsilon_from: Callable[[Parameter, int], Parameter] = lambda parameter, step: parameter,
+    resumed: Callable[[State], State] = lambda state: state,
 ) -> Outputs:
-    """`epsilon_from` gives the parameter whose dtype sets a default ε. It models a fault."""
+    """The last two arguments model faults.
+
+    `epsilon_from` gives the parameter whose dtype sets a default ε, and `resumed` the state that is
+    loaded halfway.
+    """
     skips = facts.conventions["missing_gradient"] == "skip"
+    masters = facts.conventions["master_weights"]
     sign = -1 if getattr(case, "maximize", False) else 1
     states = [{"weight": rounding.lift(p.initial, p.dtype or "state")} for p in case.parameters]
     taken = [0] * len(states)
     outputs: dict[str, Expected] = {}
     for step, factor in enumerate(case.schedule):
+        if step == len(case.schedule) // 2:
+            states = list(map(resumed, states))
         for index, parameter in enumerate(case.parameters):
             if parameter.gradients[step] is not None or not skips:
                 group: Any = case.groups[parameter.group]
                 if getattr(group, "epsilon", 0) is None:
-                    held = FORMATS[case.dtype_of(epsilon_from(parameter, step))]
-                    group = replace(group, epsilon=2 * held.roundoff)
+                    dtype = case.dtype_of(epsilon_from(parameter, step))
+                    group = replace(group, epsilon=_default_epsilon(dtype, facts))
                 gradient = sign * _mean_gradient(parameter, step, rounding)
                 taken[index] += 1
                 group = replace(group, lr=group.lr * factor)
-                states[index] = rule(states[index], gradient, taken[index], group)
+                state = rules(step, index)(states[index], gradient, taken[index], group)
+                if not (masters or parameter.dtype):
+                    # A rule may compute in a wider format than the weight is kept in.
+                    state["weight"] = cast(cast(state["weight"], "store"), "state")
+                states[index] = state
             where, shown = f"step{step}/p{index}", dict(states[index])
-            if facts.conventions["master_weights"]:
+            if masters:
                 shown["master"] = shown.pop("weight")
                 shown["weight"] = stored(shown["master"], "store")
             outputs |= {f"{name}/{where}": values for name, values in shown.items()}
     return outputs | {f"count/p{index}": Within(count) for index, count in enumerate(taken)}
+
+
+def _default_epsilon(dtype: str, facts: Facts) -> float:
+    rule = facts.conventions["default_epsilon"]
+    if rule == "machine":
+        return 2 * FORMATS[dtype].roundoff
+    return 1e-7 if (rule, dtype) == ("tiny-unless-float16", "float16") else 1e-30
 
 
 def _mean_gradient(parameter: Parameter, step: int, rounding: Rounding) -> Array:

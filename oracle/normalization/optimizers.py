@@ -1,4 +1,4 @@
-"""The update rules of Adam, AdamW, AMSGrad, Adafactor and Muon.
+"""The update rules of Adam, AdamW, AMSGrad and Muon.
 
 Each takes a state, a gradient g and the parameter's own step number t, from 1, and gives the next
 state. A state holds the `weight` w and the rule's moments; a moment that is absent is zero.
@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from gradoracle.cases import Array
-from gradoracle.cases.normalization_steps import AdafactorGroup, AdamGroup, MuonGroup
+from gradoracle.cases.normalization_steps import AdamGroup, MuonGroup
 from gradoracle.oracle.model.step import p_norm, running_average
-from gradoracle.oracle.rounding import cast, fused, must_not_underflow, stored, wide
+from gradoracle.oracle.rounding import cast, must_not_underflow, wide
 from gradoracle.oracle.rounding.orders import one_less_power
 
 State = dict[str, Array]
@@ -26,6 +26,7 @@ def adam_step(
     decoupled: bool = False,
     amsgrad: bool = False,
     epsilon_place: str = "outside-root",
+    bias_correction: bool = True,
 ) -> State:
     """m ← β₁m + (1 − β₁)g, v ← β₂v + (1 − β₂)g², w ← w − lr · m̂ / (√v̂ + ε).
 
@@ -49,6 +50,7 @@ def adam_step(
     if amsgrad:
         second = moments["largest_moment"] = np.maximum(state.get("largest_moment", zeros), second)
     corrections = [one_less_power(beta, step, like=gradient) for beta in group.betas]
+    corrections = corrections if bias_correction else [np.ones_like(gradient)] * 2
     direction = _adam_direction(first, second, corrections, group.epsilon, epsilon_place)
     return moments | {"weight": weight - group.lr * direction}
 
@@ -64,49 +66,6 @@ def _adam_direction(m: Array, v: Array, corrections: list[Array], eps: float, pl
         case "before-correction":
             return m_hat / (np.sqrt(v_hat) + eps / np.sqrt(corrections[1]))
     raise ValueError(f"unknown place for epsilon: {place!r}")
-
-
-def adafactor_step(state: State, gradient: Array, step: int, group: AdafactorGroup) -> State:
-    """w ← (1 − lr · λ)w − α · U / max(1, RMS(U) / d), with U = g / max(√V, ε₁).
-
-    α = max(ε₂, RMS(w)) · min(lr, 1/√t). V is the running mean of g² with β = 1 − t^τ. For a matrix
-    it is r cᵀ / max(mean r, ε₁), from the running means of the rows and columns of g².
-
-    >>> adafactor_step({"weight": np.ones(1)}, np.array([5.0]), 1, AdafactorGroup(lr=0.5))["weight"]
-    array([0.5])
-
-    Shazeer and Stern 2018, Adafactor, algorithms 4 and 5, with ε₁ and λ placed as in torch.
-    """
-    epsilon = float(np.finfo(np.float64).eps) if group.epsilon is None else group.epsilon
-    weight, squares = state["weight"], gradient**2
-
-    def running(name: str, new: Array) -> Array:
-        old = state.get(name, np.zeros_like(new))
-        return running_average(old, new, 1 - step**group.decay_exponent)
-
-    if gradient.ndim > 1:
-        row, col = running("row_moment", squares.mean(-1)), running("col_moment", squares.mean(-2))
-        moments = {"row_moment": row, "col_moment": col}
-        mean = np.maximum(row.mean(-1), epsilon)
-        variance = row[..., :, None] * col[..., None, :] / mean[..., None, None]
-    else:
-        variance = running("second_moment", squares)
-        moments = {"second_moment": variance}
-    # ε₁² is held in the state's format, like the variance that it bounds.
-    update = gradient / np.sqrt(stored(np.maximum(variance, epsilon**2)))
-    rate = np.maximum(group.least_scale, _root_mean_square(weight)) * min(group.lr, step**-0.5)
-    update = _clipped_update(update, _root_mean_square(update), rate, group.clip)
-    return moments | {"weight": weight * (1 - group.lr * group.weight_decay) - update}
-
-
-@fused
-def _root_mean_square(values: Array) -> Array:
-    return p_norm(values.ravel()) / math.sqrt(values.size)
-
-
-@fused
-def _clipped_update(update: Array, size: Array, rate: Array, clip: float) -> Array:
-    return update / np.maximum(1, size / clip) * rate
 
 
 def orthogonalize(matrix: Array, group: MuonGroup) -> Array:

@@ -83,6 +83,11 @@ def flaw_of_eigenvectors(basis: Any, matrix: Array) -> str | None:
     return None
 
 
+def rayleigh_quotients(basis: Array, matrix: Array) -> Array:
+    """The eigenvalue that belongs to each of a routine's own eigenvectors."""
+    return np.diagonal(basis.T @ _nearby(matrix) @ basis)
+
+
 def _result(values: Array, role: str) -> Array:
     with unrounded():
         values = cast(values, role)

@@ -8,18 +8,22 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from gradoracle.backends import Context
-from gradoracle.backends.kit import curvature, repeated, tiled
+from gradoracle.backends.kit import clipping, curvature, repeated, tiled
+from gradoracle.backends.kit.influence import InfluenceModel
 from gradoracle.backends.kit.language import Transformer
 from gradoracle.backends.kit.loop import NO_SCALER, NO_SKIPPING, OWN_ACCUMULATION, OWN_PRECISION
 from gradoracle.backends.kit.mesh_network import LoneLayer
 from gradoracle.backends.kit.mesh_steps import MeshLoop
-from gradoracle.backends.kit.optimizers import run_steps
+from gradoracle.backends.kit.optimizers import run_steps, with_bases_as_witnesses
 from gradoracle.backends.kit.side_by_side import Layers, LayersCase
 from gradoracle.backends.kit.tensors import snapshot, to_tensor
 from gradoracle.backends.kit.training import TrainingCase, training
 from gradoracle.cases import Case, Observation, Only, Scalar
 from gradoracle.cases.clipping import NormClipCase, ValueClipCase
+from gradoracle.cases.clipping_units import UnitClipCase
 from gradoracle.cases.kfac_curvature import CurvatureCase
+from gradoracle.cases.kfac_influence import InfluenceCase
+from gradoracle.cases.low_rank import LowRankStepsCase
 from gradoracle.cases.mesh_pieces import ParallelLayerCase
 from gradoracle.cases.normalization_steps import OptimizerCase
 from gradoracle.cases.projection_sketches import TransformerCase
@@ -49,20 +53,13 @@ def tensor(
 
 
 def parameters(
-    case: NormClipCase | ValueClipCase | RepeatedClipCase, context: Context
+    case: NormClipCase | ValueClipCase | UnitClipCase | RepeatedClipCase, context: Context
 ) -> list[torch.Tensor]:
     """Tensors that hold the case's gradients in `grad`, for a function that clips."""
-    if isinstance(case, RepeatedClipCase):
-        repeated.require_room(case, context, 24)
-        gradients = repeated.gradients_of(case, context)
-    else:
-        gradients = [tensor(each, case.dtype, context, case.layout) for each in case.gradients]
-    found = []
-    for gradient in gradients:
-        like = tensor([0.0], case.dtype, context) if gradient is None else gradient
-        found.append(torch.zeros_like(like))
-        found[-1].grad = gradient
-    return found
+    if not isinstance(case, RepeatedClipCase):
+        return clipping.parameters(case, context)
+    repeated.require_room(case, context, 24)
+    return [clipping.holding(gradient) for gradient in repeated.gradients_of(case, context)]
 
 
 def model(case: Case, context: Context) -> Any:
@@ -71,6 +68,8 @@ def model(case: Case, context: Context) -> Any:
         return Layers(case, context)
     if isinstance(case, TransformerCase):
         return Transformer(case, context)
+    if isinstance(case, InfluenceCase):
+        return InfluenceModel(case, context)
     if isinstance(case, CurvatureCase):
         return curvature.Branches(case, context)
     if isinstance(case, LossCase):
@@ -127,12 +126,13 @@ def run_tiled(
 
 def run_optimizer(
     build: Callable[..., Any], case: OptimizerCase | RepeatedAdamCase, context: Context
-) -> dict[str, Any]:
+) -> Any:
     """Every step of a case. `build(groups, **defaults)` makes an optimizer like `torch.optim`'s."""
     if isinstance(case, RepeatedAdamCase):
         repeated.require_room(case, context, 32)
         return run_steps(build, case.pattern, context, repeated.Vectors(case.axes))
-    return run_steps(build, case, context)
+    seen = run_steps(build, case, context)
+    return with_bases_as_witnesses(seen) if isinstance(case, LowRankStepsCase) else seen
 
 
 def only(reason: str, **choices: Scalar | tuple[Scalar, ...]) -> dict[str, Only]:

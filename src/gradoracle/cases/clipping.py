@@ -9,6 +9,7 @@ import numpy as np
 
 from gradoracle.cases.arrays import Array
 from gradoracle.cases.case import Case, counted
+from gradoracle.cases.clipping_units import UnitClipCase
 from gradoracle.cases.facts import Convention, Operation
 from gradoracle.cases.formats import FORMATS, resolve_format
 from gradoracle.cases.layers import LAYER_ORDERS, Layer, layer_traits
@@ -302,5 +303,19 @@ CLIP_PER_EXAMPLE = Operation(
         "norm-by-gram": "an example's squared norm is a sum of products of Gram matrices",
     },
 )
+CLIP_BY_UNIT = Operation(
+    name="clip_by_unit",
+    case_type=UnitClipCase,
+    choices={"norm_type": NORM_TYPES},
+    conventions={"least_gradient_norm": Convention((1e-6, 0.0))},
+)
 
-OPERATIONS = (CLIP_BY_NORM, CLIP_BY_VALUE, LONG_NORM, CLIPPED_STEPS, EDITED_STEPS, CLIP_PER_EXAMPLE)
+OPERATIONS = (
+    CLIP_BY_NORM,
+    CLIP_BY_VALUE,
+    LONG_NORM,
+    CLIPPED_STEPS,
+    EDITED_STEPS,
+    CLIP_PER_EXAMPLE,
+    CLIP_BY_UNIT,
+)

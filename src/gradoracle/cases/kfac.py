@@ -3,6 +3,7 @@
 from gradoracle.cases.case import Scalar
 from gradoracle.cases.facts import Convention, Operation
 from gradoracle.cases.kfac_curvature import CurvatureCase
+from gradoracle.cases.kfac_influence import InfluenceCase
 from gradoracle.cases.kfac_settings import SettingsCase
 from gradoracle.cases.kfac_steps import KfacStepsCase
 
@@ -80,5 +81,36 @@ KFAC_STEPS = Operation(
     formats=_DECOMPOSE,
 )
 KFAC_SETTINGS = Operation(name="kfac_settings", case_type=SettingsCase)
+KFAC_INFLUENCE = Operation(
+    name="kfac_influence",
+    case_type=InfluenceCase,
+    choices={
+        **_LAYERS,
+        "approximation": ("ekfac", "ekfac", "kfac", "kfac", "diagonal", "identity"),
+        "score": ("pairwise", "pairwise", "pairwise", "self", "self-measured"),
+        "calls": (1, 1, 1, 1, 2, 3),
+        "masked": (False, False, True),
+        "gradient_factor": (1.0, 1.0, 0.5),
+        "per_module": (False, True),
+        "per_token": (False, False, False, False, True),
+        "summed_queries": (False, False, False, True),
+        "summed_examples": (False, False, False, True),
+        "query_rank": (None, None, None, 1, 2),
+    },
+    conventions={
+        "grouped_gradient": Convention(
+            ("own-group", "averaged"),
+            {"averaged": "a grouped convolution's gradients use patches averaged over groups"},
+        )
+    },
+    formats=_DECOMPOSE,
+)
 
-OPERATIONS = (KFAC_CURVATURE, EKFAC_CURVATURE, KFAC_FIRST_STEP, KFAC_STEPS, KFAC_SETTINGS)
+OPERATIONS = (
+    KFAC_CURVATURE,
+    EKFAC_CURVATURE,
+    KFAC_FIRST_STEP,
+    KFAC_STEPS,
+    KFAC_SETTINGS,
+    KFAC_INFLUENCE,
+)

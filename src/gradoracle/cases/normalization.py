@@ -9,7 +9,9 @@ from gradoracle.cases.case import Case
 from gradoracle.cases.facts import Convention, Operation
 from gradoracle.cases.formats import FORMATS
 from gradoracle.cases.normalization_moments import FactoredMoments, Moments, moment_traits
-from gradoracle.cases.normalization_steps import AdafactorCase, AdamCase, MuonCase
+from gradoracle.cases.optimizers import ADAFACTOR_STEPS as ADAFACTOR_STEPS
+from gradoracle.cases.optimizers import ADAM_STEPS as ADAM_STEPS
+from gradoracle.cases.optimizers import MUON_STEPS as MUON_STEPS
 from gradoracle.cases.projection import COMBINE, SKETCH_CHOICES, TRANSFORMER_CHOICES
 from gradoracle.cases.projection_sketches import SketchCase, TransformerCase
 
@@ -94,52 +96,6 @@ SKETCH_NORMALIZED_TRANSFORMER = Operation(
     choices={**TRANSFORMER_CHOICES, **_NORMALIZERS},
     conventions=_EPSILONS,
     formats=COMBINE,
-)
-
-_STEP_CHOICES = {
-    "gradient_layout": ("contiguous",) * 16 + ("transposed", "strided"),
-    "weight_layout": ("contiguous",) * 15 + ("transposed",),
-    "mixed_dtypes": (False, False, False, True),
-    "missing_gradients": (False, True),
-}
-_STEP_CONVENTIONS = {
-    "missing_gradient": Convention(
-        ("skip", "zero"),
-        {"zero": "a parameter without a gradient is stepped as if its gradient were zero"},
-    ),
-    "master_weights": Convention((False, True)),
-}
-_STEP_FORMATS = {"state": "cell", "communicate": "cell"}
-_MAXIMIZE = {"maximize": (False, False, False, True)}
-
-ADAM_STEPS = Operation(
-    name="adam_steps",
-    case_type=AdamCase,
-    choices={
-        **_STEP_CHOICES,
-        **_MAXIMIZE,
-        "decoupled": (False, True),
-        "amsgrad": (False, False, True),
-    },
-    conventions={
-        **_STEP_CONVENTIONS,
-        "epsilon_place": Convention(("outside-root", "inside-root", "before-correction")),
-    },
-    formats=_STEP_FORMATS,
-)
-ADAFACTOR_STEPS = Operation(
-    name="adafactor_steps",
-    case_type=AdafactorCase,
-    choices={**_STEP_CHOICES, **_MAXIMIZE},
-    conventions=_STEP_CONVENTIONS,
-    formats=_STEP_FORMATS,
-)
-MUON_STEPS = Operation(
-    name="muon_steps",
-    case_type=MuonCase,
-    choices=_STEP_CHOICES,
-    conventions={**_STEP_CONVENTIONS, "momentum_form": Convention(("sum", "average"))},
-    formats={**_STEP_FORMATS, "orthogonalize": "bfloat16"},
 )
 
 OPERATIONS = (

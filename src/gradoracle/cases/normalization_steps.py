@@ -1,5 +1,6 @@
 """Cases in which an optimizer takes several steps on given gradients."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,11 +39,48 @@ class AdafactorGroup(ParameterGroup):
     decay_exponent: float = -0.8
     """τ."""
     epsilon: float | None = None
-    """ε₁. None stands for the machine epsilon of each parameter's dtype."""
+    """ε₁. None leaves it to the convention `default_epsilon`."""
     least_scale: float = 1e-3
     """ε₂."""
     clip: float = 1.0
-    """d."""
+    """d. Infinity turns the clipping of updates off."""
+    step_rule: Literal["given", "relative", "warmup"] = "given"
+    """Whether the rate ρ is `lr`, min(0.01, 1/√t) or min(10⁻⁶ t, 1/√t)."""
+    scale_parameter: bool = True
+    """Whether the step size α is ρ · max(ε₂, RMS(w)), and not ρ."""
+    momentum: float | None = None
+    """β₁, if the step is a running mean."""
+    momentum_dtype: DType | None = None
+    """In which that mean is kept, if not as the other moments."""
+    cautious: bool = False
+    """Whether that mean is dropped where its sign is not g's, and divided by the share left."""
+    least_factored: int = 0
+    """The length from which the convention `factored_axes` factors two axes."""
+    decay_offset: int = 0
+    """How many steps β = 1 − t^τ lags behind."""
+    largest_decay: float = 1.0
+    """A cap on β."""
+    unscaled_decay: bool = False
+    """Whether λ is not multiplied by a rate."""
+    corrected_decay: bool = False
+    """Whether λ is multiplied by the rate over the first group's `lr`."""
+
+    def variations(self) -> dict[str, bool]:
+        return {
+            "zero-rate": self.lr == 0,
+            "relative-step": self.step_rule != "given",
+            "warmup": self.step_rule == "warmup",
+            "unscaled-step": not self.scale_parameter,
+            "momentum": self.momentum is not None,
+            "narrow-momentum": self.momentum_dtype is not None,
+            "cautious": self.cautious,
+            "short-axes-unfactored": self.least_factored > 1,
+            "decay-offset": self.decay_offset > 0,
+            "capped-decay": self.largest_decay < 0.9,
+            "unclipped": self.clip == math.inf,
+            "unscaled-decay": self.unscaled_decay and self.weight_decay > 0,
+            "corrected-decay": self.corrected_decay and self.weight_decay > 0,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +191,10 @@ class AdafactorCase(OptimizerCase):
             for parameter in self.parameters
             if self.groups[parameter.group].epsilon is None
         }
+        # Only libraries that offer these can reach them, so they are listed only where they hold.
+        offered = {name: True for g in self.groups for name, has in g.variations().items() if has}
         return super().trait_table() | {
+            **offered,
             "maximize": self.maximize,
             "matrix": any(parameter.initial.ndim == 2 for parameter in self.parameters),
             "stack-of-matrices": any(parameter.initial.ndim > 2 for parameter in self.parameters),

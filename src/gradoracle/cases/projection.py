@@ -5,6 +5,7 @@ from typing import get_args
 
 import numpy as np
 
+from gradoracle.cases import low_rank
 from gradoracle.cases.case import Case, counted
 from gradoracle.cases.facts import Operation, UnderAutocast
 from gradoracle.cases.layers import LAYER_ORDERS, Convolution, Embedding, Linear, layer_traits
@@ -183,4 +184,10 @@ PROJECTION_MATRICES = Operation(
     name="projection_matrices", case_type=MatricesCase, choices=PROJECTION_CHOICES
 )
 
-OPERATIONS = (PER_EXAMPLE_GRADIENTS, SKETCH_GRADIENTS, SKETCH_TRANSFORMER, PROJECTION_MATRICES)
+OPERATIONS = (
+    PER_EXAMPLE_GRADIENTS,
+    SKETCH_GRADIENTS,
+    SKETCH_TRANSFORMER,
+    PROJECTION_MATRICES,
+    *low_rank.OPERATIONS,
+)

@@ -20,6 +20,20 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float, norm_type: fl
     return norm
 
 
+def clip_units_(
+    parameters: Iterable[Tensor], factor: float, least_weight_norm: float, norm_type: float = 2
+) -> None:
+    for weight in parameters:
+        if weight.grad is not None:
+            axes = tuple(range(1, weight.ndim)) or None
+            size, norm = (
+                torch.linalg.vector_norm(each.double(), norm_type, axes, keepdim=True)
+                for each in (weight, weight.grad)
+            )
+            limit = factor * size.clamp(min=least_weight_norm)
+            weight.grad.copy_(weight.grad * (limit / norm.clamp(min=1e-6)).where(norm >= limit, 1))
+
+
 class Muon(torch.optim.Optimizer):
     def __init__(self, params: Any, **defaults: Any) -> None:
         super().__init__(params, defaults)

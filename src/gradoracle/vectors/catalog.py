@@ -40,6 +40,7 @@ EXPORTABLE = {
     "tiled_loss_step": Exportable(words.TILED_LOSS, distributed=True),
     "clip_by_norm": Exportable(words.CLIP_BY_NORM),
     "clip_by_value": Exportable(words.CLIP_BY_VALUE),
+    "clip_by_unit": Exportable(words.CLIP_BY_UNIT),
     "long_norm": Exportable(words.LONG_NORM),
     "clipped_steps": Exportable(words.CLIPPED_STEPS, distributed=True),
     "edited_steps": Exportable(words.CLIPPED_STEPS, distributed=True),
@@ -53,6 +54,7 @@ EXPORTABLE = {
 }
 
 _OWN_MODEL = "its expected values follow from the activations of the library's own model"
+_OWN_BASIS = "its expected values follow from the basis that the library itself chooses"
 _TOO_LARGE = "its tensors would take gigabytes"
 _REASONS = {
     **{f"repeated_{name}": _TOO_LARGE for name in ("loss", "clip", "step", "adam")},
@@ -63,6 +65,9 @@ _REASONS = {
     "accumulate_over_loader": "its expected values follow from the order of the library's loader",
     "mesh_steps": "each of its steps is judged from the weights that the ranks then have",
     **dict.fromkeys(("parallel_layer", "parallel_loss"), "a set has no mesh to split it over"),
+    **dict.fromkeys(
+        ("low_rank_projection", "low_rank_adam", "low_rank_adafactor", "kfac_influence"), _OWN_BASIS
+    ),
     "kfac_settings": "it tests which arguments a constructor refuses",
 }
 

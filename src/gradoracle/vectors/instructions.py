@@ -127,6 +127,11 @@ ADAFACTOR = (
     "each matrix. Otherwise V is second_moment, the running mean of g^2.",
     "U = g / max(sqrt(V), e), and a = max(`least_scale`, RMS(w)) * min(lr, 1 / sqrt(t)). Then "
     "w = (1 - lr * `weight_decay`) w - a * U / max(1, RMS(U) / `clip`). count/p<i> is the last t.",
+    "That holds under the default conventions. If `epsilon_use` is added, e is added to g^2 and "
+    "bounds nothing. A null `epsilon` is 1e-30 unless `default_epsilon` is machine, but 1e-7 for "
+    "float16 if it is tiny-unless-float16. If `given_rate` is scaled, a = max(`least_scale`, "
+    "RMS(w)) * lr, and if it is plain, a = lr. If `decay_rate` is step-size, a multiplies "
+    "`weight_decay` in place of lr. Ignore a group's other arguments, which keep their defaults.",
 )
 MUON = (
     "Take steps of Muon.",
@@ -178,6 +183,14 @@ CLIP_BY_NORM = (
     "grad/p<i> is gradients[i] * min(1, `max_norm` / (norm + `epsilon`)).",
 )
 CLIP_BY_VALUE = ("grad/p<i> is min(max(gradients[i], -`limit`), `limit`), leaving out nulls.",)
+CLIP_BY_UNIT = (
+    "Clip each of `gradients` that is not null by its weight in `weights`, unit by unit. A unit is "
+    "a slice along the first axis, or all of a tensor with fewer than two axes.",
+    "With norms of order `norm_type`, L = `factor` * max(norm of the unit's weight, "
+    "`least_weight_norm`). A unit's gradient g stays if its norm is under L, and otherwise becomes "
+    "g * L / max(norm of g, `least_gradient_norm`).",
+    "Return the gradients as grad/p<i>, and the unchanged weights as weight/p<i>.",
+)
 LONG_NORM = (
     "Lay `pattern` end to end `repeats` times. norm is the `norm_type`-norm of that long vector.",
 )

@@ -13,7 +13,8 @@ import torch
 from gradoracle.audit.sites import is_users, library_of
 from gradoracle.cases import Array
 from gradoracle.cases.normalization_steps import AdafactorGroup, AdamGroup, MuonGroup
-from gradoracle.oracle.normalization.optimizers import State, adafactor_step, adam_step, muon_step
+from gradoracle.oracle.normalization import adafactor_step
+from gradoracle.oracle.normalization.optimizers import State, adam_step, muon_step
 
 Apply = Callable[[State, Array, int], State]
 
