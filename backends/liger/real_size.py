@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gradoracle.backends import Context
+from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.repeated import run_repeated_loss
 from gradoracle.backends.liger import loss
 from gradoracle.backends.liger.interpreter import INTERPRETED
@@ -21,9 +22,9 @@ _FUSED = Variant(
     name="fused-linear-cross-entropy",
     operation="repeated_loss",
     run=repeated_loss,
-    limits={"scaled_vocabulary": _ROW_BY_ROW} if INTERPRETED else {},
+    limits=loss.REDUCTION_LIMIT | ({"scaled_vocabulary": _ROW_BY_ROW} if INTERPRETED else {}),
     offers=tuple(REPEATED_LOSS.extras),
-    options={"return_metrics": (False, False, True)},
+    options=loss.METRICS_OPTION,
     cost="heavy",
 )
 
@@ -33,6 +34,7 @@ VARIANTS = (
         _FUSED,
         name="fused-linear-cross-entropy-float32-sums",
         dtypes=("bfloat16", "float16"),
+        unsupported=unsupported_without(loss.HAS_ACCUM_DTYPE, "accum_dtype"),
         formats={"combine": "float32"},
         options={**_FUSED.options, "accum_dtype": ("float32",)},
         slow_for={"tiling/rare-classes": "it differs only in its sums over many tiles"},

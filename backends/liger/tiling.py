@@ -3,19 +3,15 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradoracle.backends.liger.interpreter import INTERPRETED, NOTES
-
-# isort: split
-from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
-from liger_kernel.transformers.tiled_mlp import LigerTiledSwiGLUMLP
-
 from gradoracle.backends import Context
+from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.tiled import (
     LossModel,
     Mlp,
@@ -24,8 +20,14 @@ from gradoracle.backends.kit.tiled import (
     run_with_dropout,
 )
 from gradoracle.backends.liger import loss
+from gradoracle.backends.liger.interpreter import INTERPRETED, NOTES
 from gradoracle.cases import Observation, Only, Scalar, Variant
 from gradoracle.cases.tiling import TILED_LOSS, TILED_MLP, LossCase, MlpCase
+
+_NEEDS_TILED_MLP = unsupported_without(find_spec("liger_kernel.ops.tiled_mlp"), "tiled MLP")
+if not _NEEDS_TILED_MLP:
+    from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
+    from liger_kernel.transformers.tiled_mlp import LigerTiledSwiGLUMLP
 
 
 def tiled_loss(case: LossCase, context: Context) -> Observation:
@@ -69,6 +71,10 @@ _CALLS: dict[str, tuple[Scalar, ...]] = {
     "autograd_grad": (False, False, False, True),
     "weight_layout": ("contiguous", "contiguous", "contiguous", "transposed"),
 }
+_SUMS: dict[str, tuple[Scalar, ...]] = (
+    {"accum_dtype": (None, "float32")} if loss.HAS_ACCUM_DTYPE else {}
+)
+_ABSENT_EXTRAS = () if loss.HAS_TOKEN_SCALING else ("token_scaling",)
 _SLOW = dict.fromkeys(
     ("tiling/long-loss", "tiling/long-mlp") * INTERPRETED,
     "the interpreter takes seconds for a long sequence",
@@ -78,6 +84,7 @@ _MLP = Variant(
     name="tiled-mlp",
     operation="tiled_mlp",
     run=tiled_mlp,
+    unsupported=_NEEDS_TILED_MLP,
     limits=_SAME_WIDTH,
     offers=tuple(TILED_MLP.extras),
     conventions={"split": "sequence"},
@@ -93,10 +100,10 @@ VARIANTS = (
         unsupported=loss.FLOAT32_KERNELS,
         slow_for=_SLOW,
         limits=loss.LIMITS,
-        offers=tuple(TILED_LOSS.extras),
+        offers=tuple(name for name in TILED_LOSS.extras if name not in _ABSENT_EXTRAS),
         conventions={"mean_of_nothing": "zero"},
         orders=("upstream-last",),
-        options=_CALLS | {"accum_dtype": (None, "float32"), "return_metrics": (False, False, True)},
+        options=_CALLS | _SUMS | loss.METRICS_OPTION,
         # Slower than most of its class, but it has more options than fewer cases could pair.
         cost="light",
     ),
@@ -122,7 +129,7 @@ VARIANTS = (
         name="tiled-swiglu",
         run=tiled_swiglu,
         slow_for=_SLOW,
-        unsupported=loss.FLOAT32_KERNELS,
+        unsupported=loss.FLOAT32_KERNELS | _NEEDS_TILED_MLP,
         limits=_SAME_WIDTH | {"block": Only(("swiglu",), "it is a gated SiLU block with no bias")},
     ),
 )
