@@ -1,13 +1,17 @@
 """The built-in entries: exact, and still known by the ids that release 0.1 gave them."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from report_samples import finding, report, result
 
 from benchmarks.deviation_page import built_in_bugs, built_in_deviations
+from gradoracle.cases import Observation, Variant
 from gradoracle.cases.former_names import RETIRED_DEVIATIONS
 from gradoracle.conformance.properties import all_properties
+from gradoracle.engine.trial import Trial
 from gradoracle.reports.gate import compare
 from gradoracle.reports.model import KnownDeviation
 from gradoracle.verdict.mismatch import OPEN_KINDS, WHOLE_RUN
@@ -65,3 +69,21 @@ def test_the_half_that_a_baseline_missed_by_chance_is_not_new():
     both = {"results": after.results + sibling.results, "deviations": sibling.deviations}
     assert compare(report(missed, met), after.model_copy(update=both)).exit_status == 0
     assert compare(report(missed), after).exit_status == 1
+
+
+def test_a_loss_scale_that_grows_in_the_first_step_is_on_record():
+    """As in DeepSpeed 0.16.2. The pinned release waits for the second step."""
+    (deviation,) = built_in_bugs()["deepspeed-growing-loss-scale-halves-a-step"]
+    prop = all_properties()["clipping/step"]
+    stored = deviation.counterexample.load_case(prop.operation.case_type, Path())
+    case = replace(stored, windows=stored.windows[:1])
+    variant = Variant(name="engine", operation=prop.operation.name, unobserved={"grad": "hidden"})
+    outputs = {"skipped/step0": 0, "norm/step0": 1, "weight/step0/p0": [-0.5]}
+    seen = Observation(
+        {name: np.array(value) for name, value in outputs.items()},
+        {"loss_scale/step0": np.array(2 * case.loss_scale)},
+    )
+    verdict = prop.judge(variant, "float16")(case, [seen])
+    trial = Trial.judged(case, verdict, prop, [deviation.entry])
+    assert trial.excused
+    assert not trial.unexcused
