@@ -1,6 +1,6 @@
 """Find faults of earlier releases by generation, and replay each on the current release.
 
-Exits 1 if one is not found, or if its signature is still there.
+Exits 1 if one is not found, or if its signature is still there; else 3 if one was not checked.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.tables import print_table
 from gradoracle.engine.replay import replay
+from gradoracle.errors import CouldNotCheck, ExitStatus
 from gradoracle.names import DEFAULT_TIMEOUT
 from gradoracle.reports.model import Finding, Report
 
@@ -30,8 +31,7 @@ class PastFault:
         return self.release.partition("-")[0]
 
     def is_shown_by(self, finding: Finding) -> bool:
-        shown = {*finding.signatures, *finding.spoiled}
-        return self.signature in shown and set(self.traits) <= set(finding.traits)
+        return self.signature in _signatures(finding) and set(self.traits) <= set(finding.traits)
 
 
 PAST_FAULTS = (
@@ -99,45 +99,69 @@ PAST_FAULTS = (
 )
 
 
+@dataclass(frozen=True)
+class Answer:
+    status: ExitStatus
+    found_as: str
+    case: str = ""
+    today: str = ""
+
+
+def answer(fault: PastFault, folder: Path, timeout: float) -> Answer:
+    """From the report of the fault's cell. A search that broke has not missed the fault."""
+    if not (folder / "report.json").exists():
+        return Answer(ExitStatus.COULD_NOT_CHECK, f"NOT CHECKED: see {folder}.log")
+    results = Report.read(folder / "report.json").results
+    found = next((f for each in results for f in each.findings if fault.is_shown_by(f)), None)
+    if found is None:
+        if trouble := next((each.reason for each in results if each.reason), None):
+            return Answer(ExitStatus.COULD_NOT_CHECK, f"NOT CHECKED: {trouble.splitlines()[0]}")
+        return Answer(ExitStatus.FAILED, "NOT FOUND")
+    shown = f"`{fault.signature}`", found.case
+    try:
+        now = replay(folder / found.counterexample, (), timeout)
+    except CouldNotCheck as error:
+        return Answer(ExitStatus.COULD_NOT_CHECK, *shown, f"NOT CHECKED: {error}")
+    if any({fault.signature, found.signature} & _signatures(each) for each in now.findings):
+        return Answer(ExitStatus.FAILED, *shown, "STILL THERE")
+    others = "; ".join(finding.signature for finding in now.findings)
+    return Answer(ExitStatus.CONFORMS, *shown, f"gone; `{others}`" if others else "passes")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", nargs="+", metavar="BACKEND-VERSION=PYTHON")
     parser.add_argument("--out", type=Path, default=Path("gradoracle-report/history"))
     parser.add_argument("--seed", default="0")
+    parser.add_argument("--timeout", type=float, default=DEFAULT_TIMEOUT)
     options = parser.parse_args()
     pythons = dict(pair.split("=", 1) for pair in options.pythons)
     folders: dict[tuple[str, str], Path] = {}
-    rows, missed = [], False
-    for fault in PAST_FAULTS:
-        if fault.release not in pythons:
-            rows.append([fault.release, fault.summary, "not run", "", ""])
-            missed = True
-            continue
+    answers = dict.fromkeys(PAST_FAULTS, Answer(ExitStatus.COULD_NOT_CHECK, "not run"))
+    for fault in (each for each in PAST_FAULTS if each.release in pythons):
         key = fault.release, fault.cell
         if key not in folders:
             folders[key] = options.out / f"{fault.release}-{len(folders)}"
-            _search(pythons[fault.release], fault, options.seed, folders[key])
-        results = Report.read(folders[key] / "report.json").results
-        found = [f for result in results for f in result.findings if fault.is_shown_by(f)]
-        if not found:
-            rows.append([fault.release, fault.summary, "NOT FOUND", "", ""])
-            missed = True
-            continue
-        now = replay(folders[key] / found[0].counterexample, (), DEFAULT_TIMEOUT)
-        remains = any(found[0].signature in finding.signatures for finding in now.findings)
-        others = "; ".join(finding.signature for finding in now.findings)
-        outcome = "STILL THERE" if remains else f"gone; `{others}`" if others else "passes"
-        rows.append([fault.release, fault.summary, f"`{fault.signature}`", found[0].case, outcome])
-        missed |= remains
+            flags = "--seed", options.seed, "--timeout", str(options.timeout)
+            _search(pythons[fault.release], fault, folders[key], *flags)
+        answers[fault] = answer(fault, folders[key], options.timeout)
+    rows = ([f.release, f.summary, a.found_as, a.case, a.today] for f, a in answers.items())
     print_table("Earlier releases", ["Release", "Fault", "Found as", "Case", "Today"], rows)
-    return int(missed)
+    statuses = {each.status for each in answers.values()}
+    return ExitStatus.FAILED if ExitStatus.FAILED in statuses else max(statuses)
 
 
-def _search(python: str, fault: PastFault, seed: str, out: Path) -> None:
+def _search(python: str, fault: PastFault, out: Path, *flags: str) -> None:
     (out / "report.json").unlink(missing_ok=True)
-    selection = ["--backend", fault.backend, "--match", fault.cell, "--no-known", "--seed", seed]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    selection = ["--backend", fault.backend, "--match", fault.cell, "--no-known", *flags]
     command = [python, "-m", "gradoracle", "run", *selection, "-n", "1", "--out", str(out)]
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
+    with Path(f"{out}.log").open("w") as log:
+        subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, check=False)
+
+
+def _signatures(finding: Finding) -> set[str]:
+    return {finding.signature, *finding.signatures, *finding.spoiled}
 
 
 if __name__ == "__main__":
