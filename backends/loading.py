@@ -14,7 +14,16 @@ from typing import get_args
 
 from gradoracle.backends.library import library, library_names
 from gradoracle.backends.protocol import Context, declared_variant
-from gradoracle.cases import Case, Operation, Variant, mesh_pieces, mesh_steps, network_steps
+from gradoracle.cases import (
+    Case,
+    Operation,
+    Variant,
+    mesh_pieces,
+    mesh_steps,
+    model_steps,
+    network_steps,
+    preference_steps,
+)
 from gradoracle.cases.facts import Cost
 from gradoracle.cases.rules import MATCH_RULE, Rule, RuleCase
 from gradoracle.errors import BadInput, require_one_of
@@ -70,6 +79,7 @@ def validate_spec(spec: str) -> None:
 @cache
 def operations() -> dict[str, Operation]:
     modules = [*family_modules("gradoracle.cases"), network_steps, mesh_pieces, mesh_steps]
+    modules += [model_steps, preference_steps]
     return {operation.name: operation for module in modules for operation in module.OPERATIONS}
 
 

@@ -133,6 +133,13 @@ _ROWS: dict[str, list[_Row]] = {
         ("a mean of microbatch means", Kind.DENOMINATOR, "accumulation, and unequal counts"),
         ("the first label is counted", Kind.DENOMINATOR),
     ],
+    "accumulation/model": [
+        ("the auxiliary term is not divided", Kind.FACTOR, "accumulation, and an auxiliary term"),
+        ("a short window's own means are divided by K", Kind.FACTOR, "own means, a short window"),
+        ("items are counted on one rank", Kind.DENOMINATOR, "ranks, and unequal counts"),
+        ("the embedding's gradient is 1% high", Kind.FACTOR, "1% of one parameter"),
+    ],
+    "accumulation/preference": [("own means are added up", Kind.FACTOR)],
     "accumulation/network autocast": [
         ("autocast is not entered", Kind.ORDER),
         ("autocast's cache of weights outlives the step", Kind.STALE),

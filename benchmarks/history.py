@@ -91,6 +91,20 @@ PAST_FAULTS = (
         ("short-last-window",),
     ),
     PastFault(
+        "transformers-4.53.3",
+        "Trainer divides a short last window of own means by K",
+        "accumulation/model[transformers-trainer, float32, 1 rank]",
+        "gradient: short window over K",
+        ("short-last-window",),
+    ),
+    PastFault(
+        "trl-0.13.0",
+        "The preference trainers add up their microbatches' means",
+        "accumulation/preference[trl-preferences, float32, 1 rank]",
+        "gradient: sum of means",
+        ("accumulation",),
+    ),
+    PastFault(
         "bergson-0.10.1",
         "A projection shrinks squared norms",
         "projection/matrices[bergson-collector, float32, 1 rank]",

@@ -2,6 +2,7 @@
 
 from gradoracle.cases import accumulation as operations
 from gradoracle.conformance.mesh import MESH_ACCUMULATION
+from gradoracle.conformance.model_steps import MODEL_PROPERTIES
 from gradoracle.conformance.network_steps import network_property
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.accumulation import expect as oracle
@@ -57,4 +58,5 @@ PROPERTIES = (
         requires={"update": "ACC-3", "gradient": "ACC-2", "logits": "ACC-8", "backward": "ACC-8"},
     ),
     MESH_ACCUMULATION,
+    *MODEL_PROPERTIES,
 )

@@ -7,6 +7,8 @@ ESSENTIAL_TRAITS = {
     "ACC-4": ("scheduled",),
     "ACC-5": ("several-windows",),
     "ACC-7": ("unequal-token-counts",),
+    "ACC-40": ("accumulation",),
+    "ACC-41": ("accumulation",),
     "CLIP-1": ("over-limit",),
     "CLIP-3": ("above-limit", "below-negative-limit"),
     "CLIP-4": ("over-limit",),

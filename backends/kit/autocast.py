@@ -31,6 +31,8 @@ def confirming_products(model: nn.Module, case: Case) -> Iterator[None]:
     seen: set[torch.dtype] = set()
 
     def record(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+        # A router has a weight too, and gives several tensors.
+        output = output[0] if isinstance(output, tuple) else output
         device = output.device.type
         # Under `vmap`, a float32 bias may be added after the product, which hides its dtype.
         hidden = output.dtype == torch.float32 and getattr(layer, "bias", None) is not None

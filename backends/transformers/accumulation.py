@@ -10,16 +10,15 @@ from transformers import (
     AutoModelForCausalLM,
     Trainer,
     TrainerCallback,
-    TrainingArguments,
 )
 
 from gradoracle.backends import Context
 from gradoracle.backends.accelerate.accelerator import confirm_distributed, forget_state
 from gradoracle.backends.kit.autocast import confirming_products, under_autocast
 from gradoracle.backends.kit.probe import scheduler_for
-from gradoracle.backends.kit.releases import require
 from gradoracle.backends.kit.tensors import snapshot, torch_dtype
-from gradoracle.backends.transformers.arguments import training_arguments
+from gradoracle.backends.transformers import models
+from gradoracle.backends.transformers.arguments import averaging, training_arguments
 from gradoracle.cases import Observation, Variant
 from gradoracle.cases.accumulation import TokenCase
 
@@ -125,11 +124,6 @@ def _model(case: TokenCase, context: Context) -> Any:
 
 
 def _arguments(case: TokenCase, context: Context, folder: str) -> Any:
-    setting = "average_tokens_across_devices"
-    averaging = {setting: case.average_across_ranks}
-    if transformers.__version__.startswith("4.") and not hasattr(TrainingArguments, setting):
-        require(context.world_size == 1 or not case.average_across_ranks, setting)
-        averaging = {}
     return training_arguments(
         context,
         folder,
@@ -139,7 +133,7 @@ def _arguments(case: TokenCase, context: Context, folder: str) -> Any:
         dataloader_drop_last=case.drop_last,
         label_smoothing_factor=case.label_smoothing,
         bf16=case.autocast,
-        **averaging,
+        **averaging(case.average_across_ranks, context),
     )
 
 
@@ -153,4 +147,8 @@ _TRAINER = Variant(
 )
 
 # Its float16 scaler skips the first steps of a real model, and is checked in `network_steps`.
-VARIANTS = (_TRAINER, under_autocast(_TRAINER, dtypes=("bfloat16",), cost="heavy"))
+VARIANTS = (
+    _TRAINER,
+    under_autocast(_TRAINER, dtypes=("bfloat16",), cost="heavy"),
+    *models.VARIANTS,
+)

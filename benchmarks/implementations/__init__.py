@@ -13,6 +13,7 @@ from benchmarks.implementations import (
     influence,
     kfac,
     low_rank,
+    models,
     network,
     optimizers,
     projection,
@@ -67,6 +68,8 @@ IMPLEMENTATIONS = {
     "accumulation/window": Implementation(accumulation.windows, "medium", distributed=True),
     "accumulation/loader": Implementation(accumulation.loader, "medium", distributed=True),
     "accumulation/network": Implementation(network.steps, "medium", distributed=True),
+    "accumulation/model": Implementation(models.steps, "heavy", distributed=True),
+    "accumulation/preference": Implementation(models.steps, "heavy", distributed=True),
     "accumulation/token-mean": Implementation(accumulation.token_mean, "medium", distributed=True),
 }
 """By the property's id, which may be followed by a space and one of `MODES`."""

@@ -11,6 +11,7 @@ from gradoracle.cases import Array, IntArray, Observation
 from gradoracle.cases.accumulation import (
     IGNORED_LABEL,
     AccumulationCase,
+    Epochs,
     LoaderCase,
     TokenCase,
     rate_multiplier,
@@ -85,7 +86,7 @@ def loader(case: LoaderCase, machine: Machine) -> list[Observation]:
     weights, updates, seen = [np.zeros(shape)] * ranks, 0, 0
     total = Window(machine, shape, ranks, sees_local=True)
     for epoch in range(case.epochs):
-        for position, batch in enumerate(_batches(case, machine, padded=case.even_batches)):
+        for position, batch in enumerate(batches_of(case, machine, padded=case.even_batches)):
             place, seen = f"epoch{epoch}/batch{position}", seen + 1
             record.witness(f"samples/{place}", batch)
             count = case.microbatches_in(updates)
@@ -118,7 +119,7 @@ def token_mean(case: TokenCase, machine: Machine) -> list[Observation]:
     table = machine.store(np.random.default_rng(0).normal(size=(case.tokens.max() + 1, shape[1])))
     weights, updates = [np.zeros(shape)] * ranks, 0
     for epoch in range(case.epochs):
-        batches = list(enumerate(_batches(case, machine, padded=True)))
+        batches = list(enumerate(batches_of(case, machine, padded=True)))
         for start in range(0, len(batches), case.microbatches):
             window = batches[start : start + case.microbatches]
             divisors = _token_divisors(case, machine, [batch for _, batch in window])
@@ -149,9 +150,7 @@ def _descended(
     return [descend(machine, w, g, rate) for w, g in zip(weights, gradients, strict=True)]
 
 
-def _batches(
-    case: LoaderCase | TokenCase, machine: Machine, *, padded: bool
-) -> Iterator[list[IntArray]]:
+def batches_of(case: Epochs, machine: Machine, *, padded: bool) -> Iterator[list[IntArray]]:
     size = case.batch_size * case.world_size
     for start in range(0, case.batches_per_epoch * size, size):
         samples = np.arange(start, start + size)

@@ -63,4 +63,17 @@ REQUIREMENTS = (
         "On a mesh, each parameter moves by the learning rate times that gradient, and its "
         "replicas and tied copies stay equal, bit for bit.",
     ),
+    Requirement(
+        "ACC-40",
+        "However a window's samples are split over microbatches and ranks, padded or packed, every "
+        "parameter of a model gets the gradient of the full batch. A microbatch's own mean, and "
+        "an auxiliary loss a with coefficient c, are averaged over the window.",
+        "∇ [Σ (an item's loss) / (the number of items) + c · mean_{k,r}(aₖᵣ)]",
+    ),
+    Requirement(
+        "ACC-41",
+        "A trainer on preferences or rewards gives every parameter the gradient of its method's "
+        "objective L, averaged over the window.",
+        "∇ mean_{k,r}(Lₖᵣ + c · aₖᵣ)",
+    ),
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradoracle.cases import Facts, IntArray
-from gradoracle.cases.accumulation import LoaderCase, TokenCase
+from gradoracle.cases.accumulation import Epochs, LoaderCase, TokenCase
 from gradoracle.oracle.expected import BadWitness
 
 Epoch = list[list[IntArray]]
@@ -28,13 +28,14 @@ def witnessed_epochs(
         for epoch in names
     ]
     for number, epoch in enumerate(epochs):
-        if flaw := _unfairness(case, epoch, padded):
+        if flaw := unfairness(case, epoch, padded):
             order = [[own.tolist() for own in batch] for batch in epoch]
             raise BadWitness("samples", f"epoch {number} {flaw}: {order}")
     return epochs
 
 
-def _unfairness(case: LoaderCase | TokenCase, epoch: Epoch, padded: bool) -> str | None:
+def unfairness(case: Epochs, epoch: Epoch, padded: bool) -> str | None:
+    """What is wrong with an epoch's batches, if anything."""
     full_size = case.batch_size * case.world_size
     full_batches = epoch[: case.sample_count // full_size]
     if any(len(own) != case.batch_size for batch in full_batches for own in batch):

@@ -61,6 +61,10 @@ NARROW_SUM = Fault("narrow sum", "added up in the model's 16-bit format, not in 
 MEAN_OF_MEANS = Fault(
     "mean of means", "a mean of microbatch means or of tile means, not a mean over tokens"
 )
+UNSHIFTED_COUNT = Fault(
+    "unshifted count",
+    "divided by a count that includes each sequence's first label, which is never a target",
+)
 PADDING_IGNORED = Fault(
     "padding option ignored", "the result for the same layer without its padding mode or index"
 )

@@ -13,7 +13,7 @@ from gradoracle.oracle.accumulation.expect import expect_accumulation, expect_lo
 from gradoracle.oracle.accumulation.tokens import expect_token_mean, token_divisors
 from gradoracle.oracle.clipping.expect import expect_clipped_steps
 from gradoracle.oracle.expected import Outputs, PerRank, Suspect
-from gradoracle.oracle.faults import MEAN_OF_MEANS, UNREDUCED, Fault
+from gradoracle.oracle.faults import MEAN_OF_MEANS, UNREDUCED, UNSHIFTED_COUNT, Fault
 from gradoracle.oracle.faults.engines import ENGINE_STEP_SUSPECTS, ENGINE_WINDOW_SUSPECTS
 from gradoracle.oracle.faults.ranges import SHARDED_NORM_SUSPECTS
 from gradoracle.oracle.rounding import Rounding, map_arrays
@@ -98,10 +98,7 @@ WINDOW_SUSPECTS = (
 )
 LOADER_SUSPECTS = (_epoch_end_missed,)
 TOKEN_SUSPECTS = (
-    Fault(
-        "unshifted count",
-        "divided by a count that includes each sequence's first label, which is never a target",
-    )(partial(expect_token_mean, divisors=_unshifted)),
+    UNSHIFTED_COUNT(partial(expect_token_mean, divisors=_unshifted)),
     # The two differ in a short window.
     MEAN_OF_MEANS(partial(expect_token_mean, divisors=lambda case, n, _: n * len(n))),
     MEAN_OF_MEANS(partial(expect_token_mean, divisors=lambda case, n, _: n * case.microbatches)),

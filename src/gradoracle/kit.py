@@ -14,6 +14,7 @@ from gradoracle.backends.kit.language import Transformer
 from gradoracle.backends.kit.loop import NO_SCALER, NO_SKIPPING, OWN_ACCUMULATION, OWN_PRECISION
 from gradoracle.backends.kit.mesh_network import LoneLayer
 from gradoracle.backends.kit.mesh_steps import MeshLoop
+from gradoracle.backends.kit.model_training import ModelTraining
 from gradoracle.backends.kit.optimizers import run_steps, with_bases_as_witnesses
 from gradoracle.backends.kit.side_by_side import Layers, LayersCase
 from gradoracle.backends.kit.tensors import snapshot, to_tensor
@@ -25,6 +26,7 @@ from gradoracle.cases.kfac_curvature import CurvatureCase
 from gradoracle.cases.kfac_influence import InfluenceCase
 from gradoracle.cases.low_rank import LowRankStepsCase
 from gradoracle.cases.mesh_pieces import ParallelLayerCase
+from gradoracle.cases.model_steps import SamplesCase
 from gradoracle.cases.normalization_steps import OptimizerCase
 from gradoracle.cases.projection_sketches import TransformerCase
 from gradoracle.cases.real_size import RepeatedAdamCase, RepeatedClipCase, RepeatedLossCase
@@ -34,6 +36,7 @@ __all__ = [
     "PLAIN_TRAINING",
     "MeshLoop",
     "model",
+    "model_training",
     "only",
     "outputs",
     "parameters",
@@ -81,6 +84,16 @@ def model(case: Case, context: Context) -> Any:
     if isinstance(case, TrainingCase):
         return training(case, context).model
     raise TypeError(f"a {type(case).__name__} has no model; see `gradoracle new-adapter`")
+
+
+def model_training(
+    case: SamplesCase, context: Context, model: Any = None, anchor: Any = None
+) -> ModelTraining:
+    """What a trainer needs for any real `model`; by default, a small one in plain torch.
+
+    `anchor` is the frozen reference of a preference objective. See docs/real-models.md.
+    """
+    return ModelTraining(case, context, model, anchor)
 
 
 def outputs(

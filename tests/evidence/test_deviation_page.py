@@ -64,6 +64,7 @@ def test_scripts_import_only_their_library_and_torch_and_end_in_an_assertion():
         # Liger's scripts turn on Triton's interpreter through the environment.
         own = {"liger_kernel", "os"} if library == "liger" else {library}
         own = {"galore": {"galore_torch"}, "kronfluence": {library, "tempfile"}}.get(library, own)
+        own |= {"datasets", "tokenizers", "transformers"} if library == "trl" else set()
         assert script.imports <= {*own, "torch"}, script.name
         assert isinstance(script.tree.body[-1], ast.Assert), script.name
 

@@ -93,7 +93,7 @@ class AccumulationCase(WindowCase, StepsCase):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Epochs(Case):
+class Epochs(Case):
     """A loop in which the library shards the data and decides when to update."""
 
     world_size: int
@@ -150,7 +150,7 @@ class InnerLoop:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LoaderCase(WindowCase, _Epochs):
+class LoaderCase(WindowCase, Epochs):
     samples: Array
     """[N, P]. A batch's gradient is the sum of its rows."""
     sync_each_batch: bool = False
@@ -205,7 +205,7 @@ class LoaderCase(WindowCase, _Epochs):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TokenCase(_Epochs):
+class TokenCase(Epochs):
     """A causal language model whose head starts at zero. Position s predicts label s + 1."""
 
     tokens: IntArray

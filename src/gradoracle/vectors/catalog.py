@@ -61,6 +61,8 @@ _REASONS = {
     "sketch_transformer": _OWN_MODEL,
     "sketch_normalized_transformer": _OWN_MODEL,
     "token_mean": _OWN_MODEL,
+    "model_steps": _OWN_MODEL,
+    "preference_steps": _OWN_MODEL,
     "projection_matrices": "it tests random draws, which have no expected values",
     "accumulate_over_loader": "its expected values follow from the order of the library's loader",
     "mesh_steps": "each of its steps is judged from the weights that the ranks then have",
