@@ -1,9 +1,11 @@
 """The built-in backends: each is a subfolder with a `recipe.toml` and a module for each family."""
 
 import shlex
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata, util
+from itertools import product
 from pathlib import Path
 
 from packaging.version import Version
@@ -30,10 +32,17 @@ class Library:
             spec = util.find_spec(package)
             if not (spec and spec.origin and Path(spec.origin).parent.joinpath(file).is_file()):
                 return None
-        try:
-            return metadata.version(self.recipe.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+        return next(iter(self.releases.values()), None)
+
+    @property
+    def releases(self) -> dict[str, str]:
+        """The version that is checked, by each distribution that has it: the first on the path."""
+        names = (self.recipe.distribution, *self.recipe.also_named)
+        found: dict[str, str] = {}
+        for folder, name in product(sys.path, names):
+            for each in metadata.distributions(name=name, path=[folder]):
+                found.setdefault(name, each.version)
+        return {name: own for name, own in found.items() if own == next(iter(found.values()))}
 
     def install(self, specifier: str = "") -> str:
         """The command that installs it, such as at `==1.2`."""

@@ -23,6 +23,7 @@ from gradoracle.cases import (
     model_steps,
     network_steps,
     preference_steps,
+    private_steps,
 )
 from gradoracle.cases.facts import Cost
 from gradoracle.cases.rules import MATCH_RULE, Rule, RuleCase
@@ -79,7 +80,7 @@ def validate_spec(spec: str) -> None:
 @cache
 def operations() -> dict[str, Operation]:
     modules = [*family_modules("gradoracle.cases"), network_steps, mesh_pieces, mesh_steps]
-    modules += [model_steps, preference_steps]
+    modules += [model_steps, preference_steps, private_steps]
     return {operation.name: operation for module in modules for operation in module.OPERATIONS}
 
 

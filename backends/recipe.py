@@ -15,6 +15,8 @@ class Recipe:
     oldest: str
     """The first release that the adapters run on."""
     pinned: str
+    also_named: Sequence[str] = ()
+    """Other distributions of the same library. Any one of them will do."""
     needs: Sequence[str] = ()
     """What else the adapters import."""
     no_deps: bool = False

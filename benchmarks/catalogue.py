@@ -113,6 +113,12 @@ _ROWS: dict[str, list[_Row]] = {
         ("A is 0.1% high", Kind.FACTOR),
         ("eigen damping is factored", Kind.FORMULA),
     ],
+    "clipping/private-step": [
+        ("a private sum is averaged over ranks", Kind.FACTOR, "a sum, and several ranks"),
+        ("a skipped step loses its part", Kind.LOST),
+        ("a scheduled limit stays where it began", Kind.STALE),
+        ("an example's mean counts its ignored labels", Kind.DENOMINATOR, "a mean, and padding"),
+    ],
     "kfac/steps": [
         ("eval passes count", Kind.ORDER),
         ("factors are rank 0's alone", Kind.SYNC),

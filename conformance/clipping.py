@@ -3,17 +3,21 @@
 from functools import partial
 
 from gradoracle.cases import clipping as operations
+from gradoracle.cases.private_steps import PRIVATE_STEPS
 from gradoracle.conformance.mesh import MESH_CLIPPING
 from gradoracle.conformance.network_steps import network_property
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.clipping import expect as oracle
+from gradoracle.oracle.clipping.private import PrivateSteps
 from gradoracle.oracle.clipping.units import expect_unit_clip
 from gradoracle.oracle.faults.examples import EXAMPLE_CLIP_SUSPECTS
+from gradoracle.oracle.faults.private import PRIVATE_SUSPECTS
 from gradoracle.oracle.faults.ranges import NORM_CLIP_SUSPECTS
 from gradoracle.oracle.faults.steps import CLIPPED_STEP_SUSPECTS
 from gradoracle.strategies import clipping as strategies
 from gradoracle.strategies.clipping_units import unit_clip_cases
 from gradoracle.strategies.network_steps import network_cases
+from gradoracle.strategies.private_steps import private_step_cases
 
 PROPERTIES = (
     Property(
@@ -78,6 +82,17 @@ PROPERTIES = (
         requires={"grad": "CLIP-8"},
         keeps_dtype=("grad",),
         suspects=EXAMPLE_CLIP_SUSPECTS,
+    ),
+    Property(
+        id="clipping/private-step",
+        operation=PRIVATE_STEPS,
+        cases=private_step_cases,
+        against=PrivateSteps.expect,
+        requires={"grad": "CLIP-14", "updates": "CLIP-14", "limit": "CLIP-15"},
+        evidence=("grad",),
+        keeps_dtype=("grad",),
+        stages=("limit",),
+        suspects=PRIVATE_SUSPECTS,
     ),
     Property(
         id="clipping/adaptive",

@@ -5,7 +5,7 @@ from gradoracle.cases import projection as operations
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults.examples import PER_EXAMPLE_SUSPECTS
 from gradoracle.oracle.faults.optimizers import LOW_RANK_ADAFACTOR_SUSPECTS
-from gradoracle.oracle.faults.sketches import read_as_linear
+from gradoracle.oracle.faults.sketches import mean_over_batch, read_as_linear
 from gradoracle.oracle.projection import low_rank_steps
 from gradoracle.oracle.projection.expect import (
     expect_per_example,
@@ -47,8 +47,14 @@ PROPERTIES = (
         operation=operations.SKETCH_TRANSFORMER,
         cases=strategies.transformer_cases,
         against=expect_transformer,
-        requires={"sketch": "PROJ-4", "batch": "PROJ-2", "captured": "PROJ-2"},
+        requires={
+            "sketch": "PROJ-4",
+            "batch": "PROJ-2",
+            "captured": "PROJ-2",
+            "loss_gradient": "PROJ-20",
+        },
         evidence=("sketch",),
+        suspects=(mean_over_batch,),
         effort=0.7,
     ),
     Property(

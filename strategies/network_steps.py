@@ -35,7 +35,7 @@ def network_cases(draw: st.DrawFn, space: Space, clipped: bool = False) -> Netwo
     per_token = (steps, replicas, microbatches, between(draw, 1, 4))
     fill = draw_filler(draw, space.weight_format, _PATTERNS)
     inputs = fill((*per_token, between(draw, 1, 4)))
-    network = _draw_network(draw, space, fill, inputs)
+    network = draw_network(draw, space, fill, inputs)
     assert network.head is not None
     count = len(network.trained)
     group_count = between(draw, 1, min(count, 2))
@@ -68,7 +68,7 @@ def network_cases(draw: st.DrawFn, space: Space, clipped: bool = False) -> Netwo
     return replace(case, learning_rates=tuple(rate * each for each in case.learning_rates))
 
 
-def _draw_network(draw: st.DrawFn, space: Space, fill: Filler, hidden: Array) -> Network:
+def draw_network(draw: st.DrawFn, space: Space, fill: Filler, hidden: Array) -> Network:
     """No ReLU: after an update, nothing keeps its input clear of the kink."""
     held, bias, blocks = space.weight_format, sometimes(draw), []
     for index in range(pick(draw, (0, 1, 1, 1, 2))):

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from gradoracle.cases import IntArray
 from gradoracle.cases.layers import Convolution, Linear, Window
 from gradoracle.cases.projection import MatricesCase, PerExampleCase
-from gradoracle.cases.projection_sketches import Projection, SketchCase, Sketched, TransformerCase
+from gradoracle.cases.projection_sketches import (
+    DocumentLoss,
+    Projection,
+    SketchCase,
+    Sketched,
+    TransformerCase,
+)
 from gradoracle.strategies.layers import LONG_SEQUENCES, draw_convolution, upstream_scale
 from gradoracle.strategies.projection_layers import (
     POSITION_WISE,
@@ -92,7 +98,22 @@ def transformer_cases(draw: st.DrawFn, space: Space) -> TransformerCase:
         include_bias=sometimes(draw),
         split_heads=space.choose(draw, "heads"),
         per_token=space.choose(draw, "per_token"),
+        loss=_draw_loss(draw, space, lengths),
         options=space.draw_options(draw),
+    )
+
+
+def _draw_loss(draw: st.DrawFn, space: Space, lengths: list[int]) -> DocumentLoss | None:
+    if not pick(draw, space.choices.get("judged_loss", (False,))):
+        return None
+    log_odds = space.choose(draw, "log_odds")
+    prompts, weighted = sometimes(draw), sometimes(draw, 3)
+    return DocumentLoss(
+        function="log-odds" if log_odds else "cross-entropy",
+        reduction="mean" if sometimes(draw) else "sum",
+        label_smoothing=0.25 if not log_odds and space.choose(draw, "smoothed_loss") else 0.0,
+        prompts=tuple(between(draw, 1, length - 1) for length in lengths) if prompts else None,
+        weights=tuple(pick(draw, (0.5, -1.0, 1.5)) for _ in lengths) if weighted else None,
     )
 
 

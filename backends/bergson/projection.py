@@ -35,6 +35,11 @@ VARIANTS = (
     release.collector_variant(
         operation="sketch_transformer",
         run=transformer.sketch,
+        offers=(
+            "judged_loss",
+            *["log_odds"] * release.LOG_ODDS,
+            *["smoothed_loss"] * release.SMOOTHING,
+        ),
         options=transformer.OPTIONS,
         cost="medium",
     ),

@@ -15,6 +15,8 @@ SETTINGS = {
     f.name for kind in (bergson.GradientProcessor, bergson.IndexConfig) for f in fields(kind)
 }
 PER_TOKEN = "attribute_tokens" in SETTINGS
+SMOOTHING = "label_smoothing" in SETTINGS
+LOG_ODDS = "log_odds" in str(bergson.IndexConfig.__annotations__["loss_fn"])
 FLAT = "projection_target" in SETTINGS
 BIAS_MOMENTS = hasattr(AdamNormalizer, "normalize_bias")
 CHECKPOINTS = hasattr(bergson, "load_from_optimizer")

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from functools import cache
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,6 +18,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Phi3Config, Phi3ForCausalL
 from gradoracle.backends import Context
 from gradoracle.backends.bergson import processor as processors
 from gradoracle.backends.bergson import release
+from gradoracle.backends.bergson.batches import BATCHING, Watcher
 from gradoracle.backends.bergson.collecting import (
     Blocks,
     attention_config,
@@ -27,7 +27,7 @@ from gradoracle.backends.bergson.collecting import (
     token_settings,
 )
 from gradoracle.backends.kit.releases import require
-from gradoracle.backends.kit.tensors import snapshot, torch_dtype
+from gradoracle.backends.kit.tensors import torch_dtype
 from gradoracle.cases import Observation
 from gradoracle.cases.projection_sketches import LAYERS_PER_BLOCK, TransformerCase
 
@@ -44,6 +44,7 @@ _LAYERS = {
 OPTIONS = {
     **release.SCALES,
     "loss_reduction": ("sum", "mean"),
+    "batches": BATCHING,
     "index": ("disk",) * 7 + ("memory",) * hasattr(bergson, "InMemoryCollector"),
 }
 
@@ -57,13 +58,14 @@ def sketch(case: TransformerCase, context: Context) -> Observation:
     names = [
         name.format(block) for block in range(case.blocks) for name in _LAYERS[case.architecture]
     ]
-    outputs: dict[str, Any] = {}
+    watcher = Watcher(case)
+    watcher.watch_head(model.get_output_embeddings())
     witnesses: dict[str, Any] = {}
     blocks: Blocks = {}
     heads, moments = {}, {}
     for index, name in enumerate(names):
         layer = model.base_model.get_submodule(name)
-        _watch(layer, index, outputs, witnesses)
+        watcher.watch_layer(layer, index)
         rows, columns = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
         split = case.heads if case.split_heads and index % LAYERS_PER_BLOCK == 0 else None
         bias = layer.bias is not None
@@ -84,7 +86,11 @@ def sketch(case: TransformerCase, context: Context) -> Observation:
     processor = processors.build_processor(
         case, case.projection, normalizers=moments, include_bias=case.include_bias
     )
-    outputs |= by_block("sketch", *_run(model, processor, heads, case, sink), blocks)
+    collected = _run(model, processor, heads, case, watcher.batches, sink)
+    outputs = by_block("sketch", *collected, blocks) | watcher.gradients()
+    witnesses |= watcher.by_document()
+    if case.loss:
+        outputs["loss_gradient"] = witnesses.pop("loss_gradient")
     witnesses |= processors.block_matrices(processor, case.projection, blocks, case.dtype, context)
     return Observation(outputs, witnesses, tuple(notes))
 
@@ -104,17 +110,25 @@ def _index_needs_cuda() -> bool:
 
 
 def _run(
-    model: Any, processor: Any, heads: dict[str, Any], case: TransformerCase, sink: object
+    model: Any,
+    processor: Any,
+    heads: dict[str, Any],
+    case: TransformerCase,
+    batches: list[list[int]],
+    sink: object,
 ) -> tuple[dict[str, Any], Any]:
     """`sink` says where the gradients go: to "disk", to "memory" or to a "scorer"."""
-    documents = list(map(list, case.documents))
-    data = Dataset.from_dict({"input_ids": documents, "length": list(map(len, documents))})
-    scored: dict[str, Any] = {}
-    scorer = {"scorer": lambda _, gradients: scored.update(gradients)} if sink == "scorer" else {}
+    data = _dataset(case)
+    scored: list[tuple[list[int], dict[str, Any]]] = []
+
+    def score(numbers: list[int], gradients: dict[str, Any]) -> None:
+        scored.append((numbers, dict(gradients)))
+
+    scorer = {"scorer": score} if sink == "scorer" else {}
     with TemporaryDirectory() as folder:
         settings = bergson.IndexConfig(
             run_path=f"{folder}/index",
-            loss_reduction=case.options.get("loss_reduction", "sum"),
+            **_loss_settings(case),
             **token_settings(case.per_token),
         )
         settings.partial_run_path.mkdir()
@@ -126,33 +140,50 @@ def _run(
             attention_cfgs=heads,
             **scorer,
         )
-        batches = [list(range(len(documents)))]
         computer = CollectorComputer(
             model, data, collector=collector, batches=batches, cfg=settings
         )
         computer.run_with_collector_hooks()
         shapes = collector.shapes()
         if sink != "disk":
-            return scored if scorer else collector.gradients, shapes
+            return _in_order(scored, case) if scorer else collector.gradients, shapes
         rows = np.array(collector.builder.grad_buffer)
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     return dict(zip(shapes, np.split(rows, ends[:-1], axis=1), strict=True)), shapes
 
 
-def _watch(layer: Any, index: int, outputs: dict[str, Any], witnesses: dict[str, Any]) -> None:
-    """Record what the layer sees and what autograd gives it, with hooks that are not bergson's."""
+def _in_order(
+    scored: list[tuple[list[int], dict[str, Any]]], case: TransformerCase
+) -> dict[str, Any]:
+    """A scorer gets each batch's rows, with the numbers of its documents."""
+    numbers = [number for batch, _ in scored for number in batch]
+    counts = [len(case.documents[number]) - 1 if case.per_token else 1 for number in numbers]
+    order = np.argsort(np.repeat(numbers, counts), kind="stable")
+    rows = {name: torch.cat([each[name] for _, each in scored]) for name in scored[0][1]}
+    return {name: each[order] if len(each) == len(order) else each for name, each in rows.items()}
 
-    def keep(into: dict[str, Any], name: str, transposed: bool = False) -> Callable[[Any], None]:
-        return lambda values: into.update({name: snapshot(values.T if transposed else values)})
 
-    def on_forward(_: Any, arguments: Any, result: torch.Tensor) -> None:
-        keep(witnesses, f"inputs/l{index}")(arguments[0])
-        result.register_hook(keep(witnesses, f"upstream/l{index}"))
+def _dataset(case: TransformerCase) -> Any:
+    documents = list(map(list, case.documents))
+    columns: dict[str, Any] = {"input_ids": documents, "length": list(map(len, documents))}
+    if case.loss and case.loss.prompts:
+        columns["labels"] = case.labels
+    if case.loss and case.loss.weights:
+        columns["advantage"] = list(case.loss.weights)
+    return Dataset.from_dict(columns)
 
-    layer.register_forward_hook(on_forward)
-    for name, parameter in layer.named_parameters():
-        transposed = name == "weight" and not isinstance(layer, nn.Linear)
-        parameter.register_hook(keep(outputs, f"batch/l{index}/{name}", transposed))
+
+def _loss_settings(case: TransformerCase) -> dict[str, Any]:
+    if not (loss := case.loss):
+        return {"loss_reduction": case.options.get("loss_reduction", "sum")}
+    settings: dict[str, Any] = {"loss_reduction": loss.reduction}
+    if loss.function == "log-odds":
+        require(release.LOG_ODDS, "log-odds loss")
+        settings["loss_fn"] = "log_odds"
+    if loss.label_smoothing:
+        require(release.SMOOTHING, "label_smoothing")
+        settings["label_smoothing"] = loss.label_smoothing
+    return settings
 
 
 def _draw_moments(

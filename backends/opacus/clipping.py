@@ -15,11 +15,10 @@ from gradoracle.backends import Context
 from gradoracle.backends.kit.layers import build_module, layer_input
 from gradoracle.backends.kit.per_example import DEPTHWISE_ON_CUDA
 from gradoracle.backends.kit.tensors import to_tensor
+from gradoracle.backends.opacus.losses import WRAPS_LOSS
+from gradoracle.backends.opacus.private import PRIVATE_VARIANTS
 from gradoracle.cases import Only, Variant
 from gradoracle.cases.clipping import ExampleClipCase
-
-# Before it, users called `double_backward`, whose first pass is always of the mean loss.
-_WRAPS_LOSS = hasattr(two_passes, "DPLossFastGradientClipping")
 
 
 class _SideBySide(nn.ModuleList):
@@ -47,7 +46,7 @@ def clip_per_example(case: ExampleClipCase, context: Context, *, two_pass: bool)
         kind: Any = DPOptimizerFastGradientClipping
         model = GradSampleModuleFastGradientClipping(
             network,
-            loss_reduction=reduction if _WRAPS_LOSS else "mean",
+            loss_reduction=reduction if WRAPS_LOSS else "mean",
             max_grad_norm=limit,
             use_ghost_clipping=case.options.get("use_ghost_clipping", True),
         )
@@ -62,7 +61,7 @@ def clip_per_example(case: ExampleClipCase, context: Context, *, two_pass: bool)
         loss_reduction=reduction,
     )
     criterion: Any = _InnerProduct(reduction)
-    if two_pass and _WRAPS_LOSS:
+    if two_pass and WRAPS_LOSS:
         criterion = two_passes.DPLossFastGradientClipping(model, optimizer, criterion, reduction)
     inputs = [layer_input(layer, case.dtype, context) for layer in case.layers]
     targets = [to_tensor(layer.upstream, case.dtype, context) for layer in case.layers]
@@ -73,7 +72,7 @@ def clip_per_example(case: ExampleClipCase, context: Context, *, two_pass: bool)
         for start in range(0, case.examples, size):
             part = slice(start, start + size)
             given = model([x[part] for x in inputs]), [t[part] for t in targets]
-            if two_pass and not _WRAPS_LOSS:
+            if two_pass and not WRAPS_LOSS:
                 two_passes.double_backward(model, optimizer, _InnerProduct("none")(*given))
             else:
                 criterion(*given).backward()
@@ -104,4 +103,5 @@ VARIANTS = (
         on_device=DEPTHWISE_ON_CUDA,
         options={"second_step": (False, True), "use_ghost_clipping": (True, True, False)},
     ),
+    *PRIVATE_VARIANTS,
 )

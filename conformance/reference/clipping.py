@@ -36,6 +36,15 @@ OPERATIONS = {
         "Clips each example's gradient and sums them, with no noise.",
         {"grad/p0": "Each parameter's result, a layer's weight before its bias"},
     ),
+    "private_steps": Description(
+        "Takes steps of DP-SGD on a network, with no noise. An example's loss is the "
+        "cross-entropy of its labelled tokens. The weights stay as they are.",
+        {
+            "grad/step0/head.weight": "The gradient with which the optimizer updates",
+            "updates/step0": "How many updates it made for this batch",
+            "limit/step0": "With `adaptation`: the limit after the step",
+        },
+    ),
 }
 
 CHOICES = {
@@ -43,6 +52,10 @@ CHOICES = {
     "non_finite": "What one element of one rank's gradient becomes",
     "layer": "The kind of each layer",
     "passes": "Whether the batch goes through at once, as accumulated batches or as virtual steps",
+    "batch_sizes": "Of the ranks' batches",
+    "split_batches": "Whether there is a `physical_batch_size`",
+    "token_loss": "Whether an example has several tokens",
+    "limit_rule": "Whether there is a `limit_decay` or an `adaptation`",
 }
 CONVENTIONS = {
     "epsilon": "The ε that is added to the norm",

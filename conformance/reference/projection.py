@@ -36,11 +36,12 @@ OPERATIONS = {
         "Builds the model from a config, pads the documents on the right, runs next-token "
         "cross-entropy and sketches the linear layers. They are numbered in the order of their "
         "calls, four to a block.",
-        _SKETCH,
+        {**_SKETCH, "loss_gradient": "With `loss`: the gradient that reached the logits"},
         {
             **_MATRICES,
             "inputs/l0, upstream/l0": "What each layer saw. They must add up to autograd's "
             "gradient, and `upstream` must be zero where no loss can reach",
+            "logits": "With `loss`: [documents, longest, vocabulary]",
         },
     ),
     "projection_matrices": Description(
@@ -70,6 +71,9 @@ OPERATIONS = {
 
 CHOICES = {
     **optimizers.CHOICES,
+    "judged_loss": "Whether the case has a `loss`",
+    "log_odds": "Whether that is the log-odds against the label",
+    "smoothed_loss": "Whether it has label smoothing",
     "layer": "The kind of each layer",
     "called_twice": "Whether there is a `second_call`",
     "sides": "Which sides of a gradient are projected",

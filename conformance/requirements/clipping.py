@@ -73,6 +73,18 @@ REQUIREMENTS = (
         "in a training step with the library's default buckets.",
     ),
     Requirement(
+        "CLIP-14",
+        "A step of DP-SGD is one update, with the sum of the clipped gradients of each example's "
+        "own loss, under the limit that is then in force. It does not depend on how the batch is "
+        "split over ranks and physical batches. A mean divides by the expected batch size B.",
+        "Σᵢ gᵢ · min(1, c / (‖gᵢ‖₂ + ε)) / B",
+    ),
+    Requirement(
+        "CLIP-15",
+        "An adaptive limit follows the share b of all the step's examples that were not clipped.",
+        "c · exp(−η (b − γ))",
+    ),
+    Requirement(
         "CLIP-20",
         "Adaptive clipping scales each unit's gradient down to a limit that the unit's weight "
         "sets. It changes no other gradient, and no weight.",

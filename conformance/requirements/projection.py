@@ -70,4 +70,10 @@ REQUIREMENTS = (
         "refresh, and projects its step back. The decay acts on the whole weight.",
         "(1 − lr · λ)w − s · P · step(R) · Qᵀ",
     ),
+    Requirement(
+        "PROJ-20",
+        "The gradient that is collected for a document is that of its own loss, whichever "
+        "documents share its batch.",
+        "∂ℓₙ/∂z, at the logits z",
+    ),
 )

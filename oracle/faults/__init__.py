@@ -54,6 +54,9 @@ UNREDUCED = Fault("unreduced", "a rank's own gradient: it was never reduced acro
 SCALE_NOT_APPLIED = Fault(
     "scale not applied", "divided by the loss scale without having been multiplied by it"
 )
+CLIPPED_WHILE_SCALED = Fault(
+    "clipped while scaled", "the gradient was clipped before the loss scale was taken out"
+)
 UPSTREAM_IGNORED = Fault(
     "upstream ignored", "the gradient of the bare loss: its upstream gradient was never applied"
 )

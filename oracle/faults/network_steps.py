@@ -5,7 +5,8 @@ from dataclasses import replace
 from gradoracle.cases import Array, Facts
 from gradoracle.cases.network_steps import NetworkStepsCase
 from gradoracle.oracle.expected import Outputs
-from gradoracle.oracle.faults import NARROW_SUM, Fault
+from gradoracle.oracle.faults import CLIPPED_WHILE_SCALED, NARROW_SUM, Fault
+from gradoracle.oracle.faults.scalers import SCALER_SUSPECTS
 from gradoracle.oracle.model.training import Tensors, expect_network_steps, unscale_and_clip
 from gradoracle.oracle.rounding import Rounding
 
@@ -17,7 +18,7 @@ def _clip_and_unscale(
     return {name: gradient / scale for name, gradient in clipped.items()}, norm
 
 
-@Fault("clipped while scaled", "the gradient was clipped before the loss scale was taken out")
+@CLIPPED_WHILE_SCALED
 def _clipped_while_scaled(case: NetworkStepsCase, rounding: Rounding, facts: Facts) -> Outputs:
     applies = case.loss_scale != 1 and case.clip != "none"
     return expect_network_steps(case, rounding, facts, _clip_and_unscale) if applies else {}
@@ -40,4 +41,9 @@ def _scale_not_lowered(case: NetworkStepsCase, rounding: Rounding, facts: Facts)
     return {name: each for name, each in outputs.items() if name.startswith("scale/")}
 
 
-NETWORK_SUSPECTS = (_clipped_while_scaled, _narrow_sum, _scale_not_lowered)
+NETWORK_SUSPECTS = (
+    _clipped_while_scaled,
+    _narrow_sum,
+    _scale_not_lowered,
+    *SCALER_SUSPECTS,
+)

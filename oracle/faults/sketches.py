@@ -11,6 +11,7 @@ from gradoracle.cases.projection_sketches import SketchCase, Sketched, Transform
 from gradoracle.oracle.expected import BadWitness, Outputs, Within
 from gradoracle.oracle.faults import Fault
 from gradoracle.oracle.normalization import Epsilons
+from gradoracle.oracle.projection.documents import loss_gradient
 from gradoracle.oracle.projection.expect import captured_layers, expect_sketches
 from gradoracle.oracle.rounding import Rounding
 
@@ -66,3 +67,11 @@ def read_as_linear(case: SketchCase, rounding: Rounding, facts: Facts) -> Output
         return rows if case.projection else rows.reshape(len(rows), *(claimed if fits else (-1,)))
 
     return {name: as_claimed(each) for name, each in outputs.items() if "batch/" not in name}
+
+
+@Fault("mean over the batch", "divided by the number of documents that shared its batch")
+def mean_over_batch(case: TransformerCase, rounding: Rounding, facts: Facts) -> Outputs:
+    sizes = facts.witnesses[0].get("batch_sizes")
+    if case.loss is None or sizes is None or sizes.shape != (len(case.documents),):
+        return {}
+    return {"loss_gradient": loss_gradient(case, rounding, facts) / sizes[:, None, None]}

@@ -16,6 +16,7 @@ from gradoracle.oracle.expected import Outputs, PerRank, Suspect
 from gradoracle.oracle.faults import MEAN_OF_MEANS, UNREDUCED, UNSHIFTED_COUNT, Fault
 from gradoracle.oracle.faults.engines import ENGINE_STEP_SUSPECTS, ENGINE_WINDOW_SUSPECTS
 from gradoracle.oracle.faults.ranges import SHARDED_NORM_SUSPECTS
+from gradoracle.oracle.faults.wrappers import WRAPPER_WINDOW_SUSPECTS
 from gradoracle.oracle.rounding import Rounding, map_arrays
 
 
@@ -93,6 +94,7 @@ CLIPPED_STEP_SUSPECTS = (
 )
 WINDOW_SUSPECTS = (
     *ENGINE_WINDOW_SUSPECTS,
+    *WRAPPER_WINDOW_SUSPECTS,
     *_UNREDUCED,
     *(_miscounted(position, times) for times in (0, 2) for position in (0, -1)),
 )

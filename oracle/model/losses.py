@@ -44,6 +44,26 @@ def cross_entropy(
     return losses, np.exp(logarithms), one_hot(labels, logits.shape[-1])
 
 
+def cross_entropy_gradient(
+    logits: Array,
+    labels: IntArray,
+    upstream: Array,
+    smoothing: float = 0.0,
+    class_weights: Array | None = None,
+) -> Array:
+    """(Σ t) softmax(z) − t, where t = w ∘ ((1 − α) one-hot + α / V) times each token's `upstream`.
+
+    >>> cross_entropy_gradient(np.zeros((1, 2)), np.array([0]), np.array([4.0]), 0.5)
+    array([[-1.,  1.]])
+    """
+    classes = logits.shape[-1]
+    mixed = one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+    weighted = mixed * upstream[..., None] * (1 if class_weights is None else class_weights)
+    target = np.ones_like(logits) * weighted
+    gradient: Array = np.exp(log_softmax(logits)) * target.sum(-1, keepdims=True) - target
+    return gradient
+
+
 @fused
 def _less_log_total(shifted: Array, exponentials: Array, copies: Array | None) -> Array:
     total = exponentials.sum(-1) if copies is None else total_of_copies(exponentials, copies)

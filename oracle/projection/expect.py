@@ -23,6 +23,7 @@ from gradoracle.oracle.expected import (
 )
 from gradoracle.oracle.normalization import Epsilons
 from gradoracle.oracle.projection import batch_gradient, layer_gradients
+from gradoracle.oracle.projection.documents import loss_gradient
 from gradoracle.oracle.projection.sketches import sketches
 from gradoracle.oracle.rounding import (
     EXACT,
@@ -76,7 +77,8 @@ def expect_sketches(case: SketchCase, rounding: Rounding, facts: Facts) -> Outpu
 
 def expect_transformer(case: TransformerCase, rounding: Rounding, facts: Facts) -> Outputs:
     outputs = expect_sketches(captured_layers(case, facts), rounding, facts)
-    return {name: value for name, value in outputs.items() if not name.startswith("alone/")}
+    loss = {"loss_gradient": loss_gradient(case, rounding, facts)} if case.loss else {}
+    return loss | {name: each for name, each in outputs.items() if not name.startswith("alone/")}
 
 
 def expect_sketch_in_range(case: SketchCase, rounding: Rounding, facts: Facts) -> Outputs:

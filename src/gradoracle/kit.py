@@ -16,6 +16,7 @@ from gradoracle.backends.kit.mesh_network import LoneLayer
 from gradoracle.backends.kit.mesh_steps import MeshLoop
 from gradoracle.backends.kit.model_training import ModelTraining
 from gradoracle.backends.kit.optimizers import run_steps, with_bases_as_witnesses
+from gradoracle.backends.kit.private import PrivateNetwork
 from gradoracle.backends.kit.side_by_side import Layers, LayersCase
 from gradoracle.backends.kit.tensors import snapshot, to_tensor
 from gradoracle.backends.kit.training import TrainingCase, training
@@ -28,6 +29,7 @@ from gradoracle.cases.low_rank import LowRankStepsCase
 from gradoracle.cases.mesh_pieces import ParallelLayerCase
 from gradoracle.cases.model_steps import SamplesCase
 from gradoracle.cases.normalization_steps import OptimizerCase
+from gradoracle.cases.private_steps import PrivateStepsCase
 from gradoracle.cases.projection_sketches import TransformerCase
 from gradoracle.cases.real_size import RepeatedAdamCase, RepeatedClipCase, RepeatedLossCase
 from gradoracle.cases.tiling import LossCase, MlpCase
@@ -73,6 +75,8 @@ def model(case: Case, context: Context) -> Any:
         return Transformer(case, context)
     if isinstance(case, InfluenceCase):
         return InfluenceModel(case, context)
+    if isinstance(case, PrivateStepsCase):
+        return PrivateNetwork(case, context)
     if isinstance(case, CurvatureCase):
         return curvature.Branches(case, context)
     if isinstance(case, LossCase):

@@ -178,7 +178,12 @@ SKETCH_TRANSFORMER = Operation(
     name="sketch_transformer",
     case_type=TransformerCase,
     choices=TRANSFORMER_CHOICES,
-    formats=COMBINE,
+    extras={
+        "judged_loss": (False,) + (True,) * 7,
+        "log_odds": (False, False, False, True),
+        "smoothed_loss": (False, False, True),
+    },
+    formats={**COMBINE, "loss": "float32"},
 )
 PROJECTION_MATRICES = Operation(
     name="projection_matrices", case_type=MatricesCase, choices=PROJECTION_CHOICES

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, get_args
 import numpy as np
 from pydantic import Field
 
+from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.arrays import Array, IntArray
 from gradoracle.cases.case import Case, counted
 from gradoracle.cases.formats import FORMATS
@@ -147,6 +148,18 @@ class SketchCase(_Sketching):
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class DocumentLoss:
+    """Each document's own loss: its weight times the sum or the mean over its labelled tokens.
+    So many of its first tokens as `prompts` says have no label."""
+
+    function: Literal["cross-entropy", "log-odds"] = "cross-entropy"
+    reduction: Literal["sum", "mean"] = "sum"
+    label_smoothing: float = 0.0
+    prompts: tuple[int, ...] | None = None
+    weights: tuple[float, ...] | None = None
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TransformerCase(_Sketching):
     """A causal language model with random weights, and next-token cross-entropy as its loss."""
@@ -173,6 +186,14 @@ class TransformerCase(_Sketching):
     """Whether each token that predicts another has a gradient of its own."""
     normalizer: Literal["adam", "adafactor"] | None = None
     """Whose moments the adapter draws, if any."""
+    loss: DocumentLoss | None = None
+    """With it, the loss is judged too. Without it, any cross-entropy will do."""
+
+    @property
+    def labels(self) -> list[list[int]]:
+        prompts = (self.loss and self.loss.prompts) or [0] * len(self.documents)
+        pairs = zip(self.documents, prompts, strict=True)
+        return [[IGNORED_LABEL] * prompt + list(document[prompt:]) for document, prompt in pairs]
 
     def describe(self) -> str:
         model = f"{self.architecture} of width {self.heads * self.head_size}"
@@ -195,6 +216,15 @@ class TransformerCase(_Sketching):
             factored = self.normalizer == "adafactor"
             traits["adafactor"] = factored
             traits["adafactor-heads"] = factored and self.split_heads and self.heads > 1
+        if loss := self.loss:
+            traits |= {
+                "judged-loss": True,
+                "log-odds": loss.function == "log-odds",
+                "mean-loss": loss.reduction == "mean",
+                "label-smoothing": loss.label_smoothing > 0,
+                "prompts": max(loss.prompts or [0]) > 1,
+                "weighted-documents": loss.weights is not None,
+            }
         return super().trait_table() | traits
 
 

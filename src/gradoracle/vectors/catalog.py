@@ -70,6 +70,7 @@ _REASONS = {
     **dict.fromkeys(
         ("low_rank_projection", "low_rank_adam", "low_rank_adafactor", "kfac_influence"), _OWN_BASIS
     ),
+    "private_steps": "it tests a library's own loop; `clip_per_example` has its formula",
     "kfac_settings": "it tests which arguments a constructor refuses",
 }
 
