@@ -38,6 +38,7 @@ def serve(driver: Connection) -> None:
         faulthandler.enable(last_words, all_threads=False)
         faulthandler.register(signal.SIGUSR1, last_words, all_threads=False)
         backend = load(start.spec)
+        _let_threads_finish()
         context = _join(start)
         detours = Detours(start.transport, start.device)
     except Exception as error:
@@ -72,6 +73,13 @@ def _answer(driver: Connection, answer: Observation | RankFailure) -> None:
         with suppress(OSError):  # The log's disk may be full.
             print(answer.traceback, file=sys.stderr, flush=True)
     driver.send(answer)
+
+
+def _let_threads_finish() -> None:
+    """Gloo's event thread spins while another holds a lock, so it must not displace that one."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _join(start: StartRank) -> Context:
