@@ -9,6 +9,7 @@ from gradoracle.backends import Context
 from gradoracle.backends.kit.clipping import as_given, parameters
 from gradoracle.backends.kit.loop import LOOP_OPTIONS
 from gradoracle.backends.kit.probe import inputs_of, observed, probe_for, sgd
+from gradoracle.backends.kit.releases import require
 from gradoracle.backends.timm.importing import patches, timm_module
 from gradoracle.cases import Observation, Only, Variant
 from gradoracle.cases.clipping import ClippedStepsCase, NormClipCase, ValueClipCase
@@ -17,6 +18,7 @@ from gradoracle.cases.clipping_units import UnitClipCase
 _adaptive_clip_grad = timm_module("utils.agc").adaptive_clip_grad
 _dispatch = timm_module("utils.clip_grad").dispatch_clip_grad
 _NativeScaler = timm_module("utils.cuda").NativeScaler
+_SCALER_TAKES_DEVICE = "device" in signature(_NativeScaler).parameters
 _DISPATCHED_FLOOR = signature(_adaptive_clip_grad).parameters["eps"].default
 
 
@@ -44,7 +46,9 @@ def scaled_steps(case: ClippedStepsCase, context: Context) -> Observation:
     optimizer = sgd(model, case)
     updates: list[object] = []
     optimizer.register_step_post_hook(lambda *arguments: updates.append(arguments))
-    scaler = _NativeScaler(torch.device(context.device).type)
+    device = torch.device(context.device).type
+    require(_SCALER_TAKES_DEVICE or device == "cuda", "loss scaler for this device")
+    scaler = _NativeScaler(device) if _SCALER_TAKES_DEVICE else _NativeScaler()
     scaler.load_state_dict(scaler.state_dict() | {"scale": case.loss_scale})
     clipping = {} if case.clip == "none" else {"clip_grad": case.limit, "clip_mode": case.clip}
     outputs: dict[str, Any] = {}

@@ -4,6 +4,7 @@ import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from pathlib import Path
 from traceback import walk_tb
 from types import ModuleType
 
@@ -25,6 +26,13 @@ def patches() -> tuple[str, ...]:
             raise
         return (_PATCH,)
     return ()
+
+
+def has_file(name: str) -> bool:
+    """Whether this release has a module such as `optim.adafactor_bv`."""
+    spec = find_spec("timm")
+    assert spec is not None
+    return Path(str(spec.origin)).parent.joinpath(*name.split(".")).with_suffix(".py").is_file()
 
 
 def timm_module(name: str) -> ModuleType:

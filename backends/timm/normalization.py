@@ -9,8 +9,9 @@ import torch._dynamo  # The first optimizer imports it; here the host does, once
 from gradoracle.backends import Context
 from gradoracle.backends.kit.adafactor import FAIRSEQ_FACTS, NO_MAXIMIZE, STEP_OPTIONS, Fairseq
 from gradoracle.backends.kit.optimizers import run_steps
+from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.tensors import torch_dtype
-from gradoracle.backends.timm.importing import patches, timm_module
+from gradoracle.backends.timm.importing import has_file, patches, timm_module
 from gradoracle.cases import Observation, Variant
 from gradoracle.cases.normalization_steps import (
     AdafactorCase,
@@ -20,8 +21,12 @@ from gradoracle.cases.normalization_steps import (
 )
 
 _Adafactor = timm_module("optim.adafactor").Adafactor
-_big_vision = timm_module("optim.adafactor_bv")
-_BIG_VISION_ARGUMENTS = signature(_big_vision.AdafactorBigVision).parameters
+# The release that brought this file also gave `Adafactor` its choice of axes, and caution.
+_HAS_BIG_VISION = has_file("optim.adafactor_bv")
+_big_vision: Any = timm_module("optim.adafactor_bv") if _HAS_BIG_VISION else None
+_CORRECTS_DECAY = _HAS_BIG_VISION and (
+    "corrected_weight_decay" in signature(_big_vision.AdafactorBigVision).parameters
+)
 
 
 class _Timm(Fairseq):
@@ -29,7 +34,7 @@ class _Timm(Fairseq):
         settings = super().settings(group)
         settings["eps"], settings["eps_scale"] = settings["eps"]
         own = {"min_dim_size_to_factor": group.least_factored, "caution": group.cautious}
-        return settings | own
+        return settings | own if _HAS_BIG_VISION else settings
 
 
 class _BigVision(Fairseq):
@@ -52,7 +57,7 @@ class _BigVision(Fairseq):
             "unscaled_wd": group.unscaled_decay,
             "caution": group.cautious,
         }
-        if "corrected_weight_decay" in _BIG_VISION_ARGUMENTS:
+        if _CORRECTS_DECAY:
             settings["corrected_weight_decay"] = group.corrected_decay
         return settings
 
@@ -93,9 +98,9 @@ VARIANTS = (
         operation="adafactor_steps",
         run=adafactor,
         limits=NO_MAXIMIZE,
-        offers=(*FAIRSEQ_FACTS["offers"], *_SHARED),
+        offers=(*FAIRSEQ_FACTS["offers"], *_SHARED * _HAS_BIG_VISION),
         conventions=FAIRSEQ_FACTS["conventions"]
-        | {"given_rate": "plain", "factored_axes": "first-or-last"},
+        | {"given_rate": "plain", "factored_axes": "first-or-last" if _HAS_BIG_VISION else "last"},
         formats=FAIRSEQ_FACTS["formats"],
         options=STEP_OPTIONS,
     ),
@@ -103,11 +108,12 @@ VARIANTS = (
         name="big-vision",
         operation="adafactor_steps",
         run=big_vision,
+        unsupported=unsupported_without(_HAS_BIG_VISION, "AdafactorBigVision"),
         limits=NO_MAXIMIZE,
         offers=(
             *(*_SHARED, "momentum", "momentum_dtype", "unclipped"),
             *("decay_offset", "largest_decay", "unscaled_decay"),
-            *["corrected_decay"] * ("corrected_weight_decay" in _BIG_VISION_ARGUMENTS),
+            *["corrected_decay"] * _CORRECTS_DECAY,
         ),
         conventions={
             "epsilon_use": "added",
