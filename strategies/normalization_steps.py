@@ -86,13 +86,12 @@ def adam_cases(
 
 @st.composite
 def adafactor_cases(
-    draw: st.DrawFn, space: Space, draw_parameter_shape: Callable[[st.DrawFn], Shape] = draw_shape
+    draw: st.DrawFn, space: Space, draw_parameter_shape: Callable[[st.DrawFn], Shape] | None = None
 ) -> AdafactorCase:
     plan = _draw_plan(draw, space)
     groups = tuple(_draw_adafactor_group(draw, plan) for _ in range(plan.groups))
-    if len(space.choices["least_factored"]) > 1:
-        draw_parameter_shape = _draw_shape_to_factor
-    run = _draw_run(draw, plan, draw_parameter_shape)
+    usual = _draw_shape_to_factor if len(space.choices["least_factored"]) > 1 else draw_shape
+    run = _draw_run(draw, plan, draw_parameter_shape or usual)
     return AdafactorCase(**run, groups=groups, maximize=space.choose(draw, "maximize"))
 
 

@@ -17,7 +17,6 @@ from gradoracle.oracle.expected import Outputs
 from gradoracle.oracle.faults import Fault
 from gradoracle.oracle.faults.landing import landed_in
 from gradoracle.oracle.faults.memory import memory_of, places
-from gradoracle.oracle.kfac.stages import witnessed
 from gradoracle.oracle.model.step import p_norm
 from gradoracle.oracle.normalization import AdafactorForm, muon_step
 from gradoracle.oracle.normalization.adafactor import factored_axes
@@ -30,6 +29,7 @@ from gradoracle.oracle.normalization.expect import (
 from gradoracle.oracle.normalization.optimizers import State
 from gradoracle.oracle.projection.low_rank_steps import expect_low_rank_adafactor
 from gradoracle.oracle.rounding import Rounding, map_arrays
+from gradoracle.oracle.stages import witnessed
 
 
 @Fault(

@@ -11,11 +11,11 @@ from gradoracle.cases.kfac_curvature import Branch, CurvatureCase
 from gradoracle.oracle import kfac
 from gradoracle.oracle.expected import BadWitness, Expected, Outputs, Unspecified, witness
 from gradoracle.oracle.kfac.signals import batch_weight, loss_signals
-from gradoracle.oracle.kfac.stages import stage, unless_singular
 from gradoracle.oracle.model.layers import as_rows, groups_of
 from gradoracle.oracle.rounding import Rounding, exact, fused, total
 from gradoracle.oracle.rounding.linalg import flaw_of_eigenvectors
 from gradoracle.oracle.rounding.orders import mean_by_axes, squares_expanded
+from gradoracle.oracle.stages import stage, unless_singular
 
 CALLS = ("first", "again")
 

@@ -17,12 +17,12 @@ from gradoracle.cases.kfac_influence import Calls, InfluenceCase
 from gradoracle.cases.kfac_layers import KroneckerLayer
 from gradoracle.oracle import kfac
 from gradoracle.oracle.expected import BadWitness, Expected, Outputs, Unjudged, witness
-from gradoracle.oracle.kfac.stages import stage, unless_singular
 from gradoracle.oracle.model.layers import layer_gradients, weight_gradient, with_bias_column
 from gradoracle.oracle.rounding import EXACT, Rounding, chained, exact, map_arrays, stored, total
 from gradoracle.oracle.rounding.linalg import flaw_of_eigenvectors, rayleigh_quotients
 from gradoracle.oracle.rounding.orders import square_of_sum, terms_rounded
 from gradoracle.oracle.rounding.subspaces import is_cut_within_a_tie, truncated
+from gradoracle.oracle.stages import stage, unless_singular
 
 HEURISTIC_SHARE = 0.1
 

@@ -12,12 +12,12 @@ from gradoracle.cases.kfac_steps import KfacStepsCase, Pass, Step
 from gradoracle.cases.layers import Convolution
 from gradoracle.oracle import kfac
 from gradoracle.oracle.expected import Expected, Outputs, Within
-from gradoracle.oracle.kfac.stages import stage, unless_singular, witnessed
 from gradoracle.oracle.model.layers import as_rows, layer_gradients, with_bias_column
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.rounding import Rounding, cast, chained, map_arrays
 from gradoracle.oracle.rounding.linalg import one_triangle
 from gradoracle.oracle.rounding.orders import either, terms_rounded
+from gradoracle.oracle.stages import stage, unless_singular, witnessed
 
 Updates = Mapping[str, list[list[Pass]]]
 """For `A` and for `G`: the passes that make up each update of the running average in one step."""

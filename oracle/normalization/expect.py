@@ -19,10 +19,10 @@ from gradoracle.cases.normalization_steps import (
 )
 from gradoracle.oracle import normalization as formulas
 from gradoracle.oracle.expected import Expected, Outputs, Unspecified, Within
-from gradoracle.oracle.kfac.stages import stage
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.normalization.optimizers import State
 from gradoracle.oracle.rounding import EXACT, Rounding, cast, exact, is_exact, stored
+from gradoracle.oracle.stages import stage
 
 Rule = Callable[..., State]
 """From a state, a gradient, the parameter's own step number and its group, the next state."""

@@ -19,7 +19,6 @@ from gradoracle.cases.low_rank import (
     Projection,
 )
 from gradoracle.oracle.expected import BadWitness, Outputs, witness
-from gradoracle.oracle.kfac.stages import stage
 from gradoracle.oracle.normalization.expect import Rule, Rules, adafactor_rules, expect_updates
 from gradoracle.oracle.normalization.optimizers import State
 from gradoracle.oracle.projection.low_rank import (
@@ -30,6 +29,7 @@ from gradoracle.oracle.projection.low_rank import (
 )
 from gradoracle.oracle.rounding import Rounding, exact
 from gradoracle.oracle.rounding.subspaces import flaw_of_leading_vectors
+from gradoracle.oracle.stages import stage
 
 
 class _Projector:

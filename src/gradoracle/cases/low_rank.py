@@ -63,7 +63,8 @@ def _traits(projection: Projection, gradients: list[Array]) -> dict[str, bool]:
         "several-vectors": min(rank, shorter) > 1,
         "rank-over-shorter-side": rank > shorter,
         # Then a projected gradient's shape no longer tells which side was projected.
-        "projected-to-square": side != "shorter" and rank >= shorter < max(rows, columns),
+        "projected-to-square": rank >= shorter < max(rows, columns)
+        and projection.sides((rows, columns)) == (("left",) if rows > columns else ("right",)),
         "rank-deficient": any(np.linalg.matrix_rank(g) < min(rank, shorter) for g in gradients),
         "scaled": projection.scale != 1,
         "basis-kept": len(gradients) > 1 and projection.interval > 1,
