@@ -79,9 +79,8 @@ def _mask(count: int, positions: int, fill: Filler) -> IntArray:
     """Padded on the right or on the left, with unequal lengths."""
     lengths = fill.random.integers(1, positions + 1, count)
     lengths[0] = positions - 1
-    return (np.arange(positions) < lengths[:, None]).astype(np.int64)[
-        :, :: fill.random.choice([1, -1])
-    ]
+    mask = (np.arange(positions) < lengths[:, None]).astype(np.int64)
+    return mask[:, :: fill.random.choice([1, -1])]
 
 
 def _again(layer: KroneckerLayer, fill: Filler) -> KroneckerLayer:

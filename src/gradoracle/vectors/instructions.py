@@ -131,7 +131,10 @@ ADAFACTOR = (
     "bounds nothing. A null `epsilon` is 1e-30 unless `default_epsilon` is machine, but 1e-7 for "
     "float16 if it is tiny-unless-float16. If `given_rate` is scaled, a = max(`least_scale`, "
     "RMS(w)) * lr, and if it is plain, a = lr. If `decay_rate` is step-size, a multiplies "
-    "`weight_decay` in place of lr. Ignore a group's other arguments, which keep their defaults.",
+    "`weight_decay` in place of lr. Ignore a group's other arguments, which keep their defaults. "
+    "No case has a momentum, so `momentum_of` changes nothing.",
+    "If `factored_axes` is first-or-last, the first two axes take the place of the last two. If "
+    "it is longest, the two longest do, and the longer or later one takes that of the last.",
 )
 MUON = (
     "Take steps of Muon.",
