@@ -23,8 +23,11 @@ from gradoracle.strategies.space import Space, between, pick, sometimes
 
 CaseT = TypeVar("CaseT", bound=SamplesCase)
 
-_OF_A_MARGIN = ("", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "udpo", "discopop")
-"""DPO's losses that see only the difference of a pair's scores, and so take any divergence."""
+_OF_A_MARGIN = ("", "hinge", "robust", "exo_pair", "udpo", "discopop")
+"""DPO's losses that see only the difference of a pair's scores, and so take any divergence.
+
+No paper says whether a length divides before or after it, so such losses are not among them.
+"""
 _SORTED = ("aot", "aot_unpaired")
 # A rounding can cross a kink or swap a sorted pair, which in 16 bits is likely enough to happen.
 _NOT_SMOOTH = ("dpo-hinge", "dpo-aot", "dpo-aot_unpaired")

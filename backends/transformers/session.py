@@ -136,6 +136,7 @@ def _settings(case: SamplesCase, context: Context, folder: str) -> dict[str, Any
 class _Watcher(TrainerCallback):  # type: ignore[misc]
     def __init__(self, case: SamplesCase, run: ModelTraining, trainer: Any, stop: bool) -> None:
         self._case, self._run, self._trainer, self._stop = case, run, trainer, stop
+        self._epochs = 0
 
     def on_substep_end(self, *arguments: Any, **named: Any) -> None:
         if self._case.interruption == "evaluation":
@@ -143,6 +144,13 @@ class _Watcher(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **named: Any) -> None:
         control.should_training_stop |= self._stop
+
+    def on_epoch_end(self, arguments: Any, state: Any, control: Any, **named: Any) -> None:
+        # A trainer that misses an update would go over a stream for ever, to reach `max_steps`.
+        self._epochs += 1
+        control.should_training_stop |= (
+            arguments.max_steps > 0 and self._epochs >= self._case.epochs
+        )
 
     def on_log(self, arguments: Any, state: Any, *others: Any, logs: Any, **named: Any) -> None:
         if logs.get("grad_norm") is not None:
