@@ -219,6 +219,12 @@ def bench(session: nox.Session) -> None:
 
 
 @on_base
+def disruptions(session: nox.Session) -> None:
+    """What comes of crashes, hangs and signals at random moments."""
+    _module(session, BASE.python, "benchmarks.disruptions", *session.posargs)
+
+
+@on_base
 def power(session: nox.Session) -> None:
     """How many planted faults the quick profile catches."""
     _module(session, BASE.python, "benchmarks.power", *session.posargs)

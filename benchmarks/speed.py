@@ -1,6 +1,8 @@
 """Time and memory, each beside a reference from the same run. It needs an idle machine."""
 
 import argparse
+import gc
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,10 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import psutil
 
+from benchmarks import only_cells
 from benchmarks.tables import print_table
 from gradoracle.cases import Case, Observation
 from gradoracle.engine.plan import plan
@@ -27,51 +30,73 @@ from gradoracle.reports.model import Report
 
 _QUICK = PROFILES["quick"]
 _FRESH_SAMPLES = 4
+_REPEATS = 5
 _SAMPLE_SECONDS = 1.0
 
 
-class _TimedRanks(RankPool):
-    """Notes how long each case takes on ranks that are up already."""
+class _NotedRanks(RankPool):
+    """Keeps the cases that ran to their end, so that they can run again unchecked."""
 
     def __init__(self, log: Path) -> None:
         super().__init__("cpu", log, DEFAULT_TIMEOUT)
-        self.warm_seconds: list[float] = []
-        self.last_case: Case | None = None
+        self.calls: list[tuple[str, int, int, Case]] = []
 
     def run(
         self, spec: str, variant: int, world_size: int, case: Case
     ) -> list[Observation] | RankFailure:
-        self._group_for(spec, world_size)
-        started = time.perf_counter()
-        outcome = super().run(spec, variant, world_size, case)
-        self.warm_seconds.append(time.perf_counter() - started)
-        self.last_case = case
-        return outcome
+        self.calls.append((spec, variant, world_size, case))
+        return super().run(spec, variant, world_size, case)
+
+    def seconds_when_bare(self) -> float:
+        """Starting ranks is left out."""
+        total = 0.0
+        for spec, variant, world_size, case in self.calls:
+            self._group_for(spec, world_size)
+            started = time.perf_counter()
+            super().run(spec, variant, world_size, case)
+            total += time.perf_counter() - started
+        return total
+
+
+def small_cell(scratch: Path) -> None:
+    cell = "clipping/by-value[torch-utils, float32, 1 rank]"
+    imports, runs = [], []
+    for _ in range(_REPEATS):
+        imports.append(_seconds([sys.executable, "-c", "import torch"]))
+        runs.append(_seconds(_command(scratch, "--backend", "torch", "--match", cell)))
+    ours, theirs = median(runs), median(imports)
+    print_table(
+        f"One small cell, median of {_REPEATS}",
+        ["Seconds", "`import torch`", "Ratio"],
+        [[f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"]],
+    )
 
 
 def case_cost(scratch: Path) -> None:
     """The DeepSpeed cells of the quick profile in bfloat16, with drawing and judging included."""
     selection = Selection(backends=("deepspeed",), dtypes=("bfloat16",))
-    deviations, checked, samples = selection.deviations(), 0.0, []
-    with closing(_TimedRanks(scratch / "log")) as ranks:
-        for subject in _subjects(selection, ranks):
-            version = subject.backend.version
-            entries = [d.entry for d in deviations if d.entry.covers(subject.cell, version)]
-            budget = Budget(_QUICK.cases_for(subject.variant, subject.prop), True, 0)
+    deviations, checked = selection.deviations(), 0.0
+    with closing(_NotedRanks(scratch / "log")) as ranks:
+        subjects = _subjects(selection, ranks)
+        gc.freeze()  # As in a run.
+        for subject in subjects:
+            cell, version = subject.cell, subject.backend.version
+            entries = [d.entry for d in deviations if d.entry.covers(cell, version)]
+            cases = _QUICK.cases_for(subject.variant, subject.prop, cell.world_size)
             started = time.perf_counter()
-            Search(subject, TrialRunner(subject, ranks, entries), budget).explore(0)
+            Search(subject, TrialRunner(subject, ranks, entries), Budget(cases, True, 0)).explore(0)
             checked += time.perf_counter() - started
-            samples.append((subject, ranks.last_case))
+        ranks.restart()  # Or the libraries' caches would hold every shape.
+        calls = ranks.calls
+        each, bare = checked / len(calls), ranks.seconds_when_bare() / len(calls)
     fresh = []
-    for subject, case in samples[:: -(-len(samples) // _FRESH_SAMPLES)]:
-        assert case is not None
+    for call in calls[:: -(-len(calls) // _FRESH_SAMPLES)]:
         started = time.perf_counter()
         with closing(RankPool("cpu", scratch / "log", DEFAULT_TIMEOUT)) as cold:
-            cold.run(subject.spec, subject.variant_index, subject.cell.world_size, case)
+            cold.run(*call)
         fresh.append(time.perf_counter() - started)
-    each, bare = checked / len(ranks.warm_seconds), mean(ranks.warm_seconds)
     print_table(
-        f"One case, over {len(ranks.warm_seconds)} cases in {len(samples)} DeepSpeed cells",
+        f"One case, over {len(calls)} cases in {len(subjects)} DeepSpeed cells",
         ["", "Milliseconds", "Ratio"],
         [
             ["Checked", f"{each * 1000:.0f}", ""],
@@ -79,6 +104,25 @@ def case_cost(scratch: Path) -> None:
             ["Fresh processes", f"{mean(fresh) * 1000:.0f}", f"÷ checked {mean(fresh) / each:.0f}"],
         ],
     )
+
+
+def beside(scratch: Path, checkout: Path) -> None:
+    """The cells that another checkout has for three backends, there and here."""
+    backends = ("torch", "deepspeed", "accelerate")
+    theirs, ours = scratch / "theirs", scratch / "ours"
+    flags = [f"--backend={name}" for name in backends]
+    command = [sys.executable, "-m", "gradoracle", "run", *flags, f"--out={theirs}", "-n2"]
+    before = _seconds(command, PYTHONPATH=str(checkout.resolve() / "src"))
+    command = [sys.executable, "-m", "pytest", "--pyargs", "gradoracle.conformance", "-n2"]
+    command += ["-p", only_cells.__name__, f"--gradoracle-out={ours}"]
+    command += [f"--gradoracle-backend={name}" for name in backends]
+    now = _seconds(command, **{only_cells.VARIABLE: str(theirs / "report.json")})
+    rows = []
+    for name, folder, seconds in ((checkout.name, theirs, before), ("this", ours, now)):
+        results = [r for r in Report.read(folder / "report.json").results if r.cases]
+        cases = sum(result.cases for result in results)
+        rows.append([name, len(results), cases, f"{seconds:.0f}", f"{seconds / before:.2f}"])
+    print_table("The same cells", ["Checkout", "Cells", "Cases", "Seconds", "Ratio"], rows)
 
 
 def shrinking(scratch: Path) -> None:
@@ -133,9 +177,21 @@ class _Run:
     peak_bytes: int
 
 
+def _command(scratch: Path, *arguments: str) -> list[str]:
+    out = tempfile.mkdtemp(dir=scratch)
+    return [sys.executable, "-m", "gradoracle", "run", *arguments, "--out", out]
+
+
+def _seconds(command: Sequence[str], **environment: str) -> float:
+    """A command that fails has no time worth giving."""
+    started = time.perf_counter()
+    subprocess.run(command, env=os.environ | environment, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - started
+
+
 def _run(scratch: Path, *arguments: str) -> _Run:
-    out = Path(tempfile.mkdtemp(dir=scratch))
-    command = [sys.executable, "-m", "gradoracle", "run", "--out", str(out), *arguments]
+    command = _command(scratch, *arguments)
+    out = Path(command[-1])
     started, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as driver:
         while driver.poll() is None:
@@ -160,6 +216,7 @@ def _subjects(selection: Selection, ranks: RankPool) -> Sequence[RunnableCell]:
 
 
 PARTS: dict[str, Callable[[Path], None]] = {
+    "small": small_cell,
     "case": case_cost,
     "shrinking": shrinking,
     "scaling": scaling,
@@ -170,8 +227,12 @@ PARTS: dict[str, Callable[[Path], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS)
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="of another release")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in parser.parse_args().part or PARTS:
+        if options.beside:
+            beside(Path(scratch), options.beside)
+        for name in options.part or (() if options.beside else PARTS):
             PARTS[name](Path(scratch))
 
 

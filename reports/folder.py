@@ -44,10 +44,10 @@ def write_folder(report: Report, folder: Path) -> str:
     return markdown
 
 
-def publish(report: Report, folder: Path) -> ExitStatus:
+def publish(report: Report, folder: Path, *, verbose: bool = False) -> ExitStatus:
     """End a command: write the folder, the job's page and the terminal's summary."""
     warn(append_step_summary(write_folder(report, folder)))
-    print_summary(plain_console(), report, folder)
+    print_summary(plain_console(), report, folder, verbose=verbose)
     return report.exit_status
 
 

@@ -1,6 +1,6 @@
 """One report from those of several jobs or machines."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,12 +33,28 @@ def merge(reports: Sequence[Report]) -> Report:
             elif not repeated or _rank(result) < _rank(earlier):
                 cells[result.id] = _combined(earlier, result)
     results = [cells[name] for name in sorted(cells)]
+    missing = _missing_shards(runs)
     return Report(
-        complete=all(report.complete for report in reports),
+        complete=all(report.complete for report in reports) and not missing,
+        missing_shards=missing,
         runs=tuple(runs),
         results=tuple(result for result in results if not _ran_elsewhere(result, results)),
         deviations={name: entry for r in reports for name, entry in r.deviations.items()},
         audit=reports[0].audit if len(reports) == 1 else None,
+    )
+
+
+def _missing_shards(runs: Sequence[Run]) -> tuple[str, ...]:
+    """Jobs with other flags or other backends installed split other plans, and leave gaps."""
+    given: dict[tuple[str, int, int, str], set[int]] = defaultdict(set)
+    for run in runs:
+        if run.shard:
+            given[run.shard.plan, run.shard.count, run.seed, run.profile].add(run.shard.index)
+    return tuple(
+        f"{index}/{count}" + (f" of plan {plan}, seed {seed}" if len(given) > 1 else "")
+        for (plan, count, seed, _), indices in given.items()
+        for index in range(1, count + 1)
+        if index not in indices
     )
 
 

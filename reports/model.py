@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 from gradoracle.cases import Scalar
 from gradoracle.cases.files import read_json, write_text
 from gradoracle.errors import BadInput, ExitStatus
+from gradoracle.names import MOST_SHARDS
 from gradoracle.reports.audit_model import Audit
 
 Status = Literal["pass", "fail", "known", "unsupported", "not-run", "error"]
@@ -201,6 +202,15 @@ class KnownDeviation(BaseModel, frozen=True):
     """Signatures that it excuses without predicting the result."""
 
 
+class Shard(BaseModel, frozen=True):
+    """The part of a plan that one run took."""
+
+    index: int = Field(ge=1)
+    count: int = Field(ge=1, le=MOST_SHARDS)
+    plan: str
+    """Equal for runs that split the same cells in the same way."""
+
+
 class Run(BaseModel, frozen=True):
     seed: int
     profile: str
@@ -212,6 +222,7 @@ class Run(BaseModel, frozen=True):
     seconds: Seconds = 0.0
     cells_left: Count | None = None
     """How many cells have no result yet; None before the cells are known."""
+    shard: Shard | None = None
     remarks: tuple[tuple[str, str], ...] = ()
     """What `check-config` says about the file, each with its label."""
 
@@ -242,6 +253,8 @@ class Report(BaseModel, frozen=True):
     results: tuple[Result, ...]
     deviations: dict[str, KnownDeviation] = {}
     audit: Audit | None = None
+    missing_shards: tuple[str, ...] = ()
+    """In a merged report, the parts of a split run that were not given, such as `2/4`."""
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:

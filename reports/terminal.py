@@ -1,9 +1,11 @@
 """Live progress and the final summary, in a terminal or a CI log."""
 
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -11,8 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+from gradoracle.cases.case import counted
 from gradoracle.errors import ExitStatus
-from gradoracle.reports import overview
+from gradoracle.reports import highlights, overview
 from gradoracle.reports.entry import SUGGESTIONS
 from gradoracle.reports.model import Report, Result
 from gradoracle.reports.wording import (
@@ -25,6 +28,9 @@ from gradoracle.reports.wording import (
     tally,
 )
 
+if TYPE_CHECKING:
+    from gradoracle.reports.scoreboard import Scoreboard
+
 _STYLES = {
     "pass": "green",
     "fail": "bold red",
@@ -35,6 +41,11 @@ _STYLES = {
     "not-run": "dim",
 }
 _LOG_STEPS = 10
+_WIDEST_TEXT = 100
+_ROUTINE_CAVEATS = {
+    "order": "some allowances are wider, for a declared order of evaluation",
+    "unjudged": "some outputs were left out, as no allowance could be derived",
+}
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -85,10 +96,14 @@ class LiveProgress:
             self._bar.stop()
 
 
-def print_summary(console: Console, report: Report, folder: Path) -> None:
+def print_summary(console: Console, report: Report, folder: Path, *, verbose: bool = False) -> None:
     if report.results:
         console.print(_matrix(report), soft_wrap=False)
-    for block in (*_asides(report), *_failures(report, folder)):
+    for block in (
+        *_asides(report, verbose),
+        *_known(report, verbose, console.width),
+        *_failures(report, folder),
+    ):
         console.print(block, end="\n\n")
     if overview.failures(report):
         console.print(printable(f"To record a failure as known, see {folder / SUGGESTIONS}"))
@@ -96,6 +111,19 @@ def print_summary(console: Console, report: Report, folder: Path) -> None:
     console.print(Text(headline(report), style))
     runs = run_text(report.runs[0]) if len(report.runs) == 1 else f"{len(report.runs)} runs"
     console.print(printable(f"{runs}; {folder / 'report.html'}"))
+
+
+def print_scoreboard(console: Console, board: "Scoreboard", page: Path) -> None:
+    for library in board.libraries:
+        header, rows = board.table(library)
+        columns = (Column(Text(printable(name)), overflow="fold") for name in header)
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for name, *marks in rows:
+            table.add_row(Text(printable(name)), *(Text(m, "yellow" * (m == "yes")) for m in marks))
+        console.print(table, soft_wrap=False)
+        console.print(printable(f"{library}: {board.count(library)}"))
+    what = "Each with a bug report" if board.libraries else "No release showed a silent fault"
+    console.print(printable(f"\n{what}: {page}"))
 
 
 def _matrix(report: Report) -> Table:
@@ -115,13 +143,54 @@ def _matrix(report: Report) -> Table:
     return table
 
 
-def _asides(report: Report) -> Iterator[Text]:
-    known = []
-    for met in overview.deviations_met(report):
-        parts = [f"{met.name} ({met.share})", blind_spot_text(met.entry)]
-        known.append(_labelled("KNOWN", "; ".join(filter(None, parts)), "yellow"))
-    for name, (_, advice) in overview.stale_entries(report).items():
-        known.append(_labelled("STALE", f"{name}: {advice}", "yellow"))
+def _known(report: Report, verbose: bool, width: int) -> Iterator[Text]:
+    met = overview.deviations_met(report)
+    # Beside a new failure, they would only be in the way.
+    is_quiet = report.exit_status == ExitStatus.FAILED
+    shown = met if verbose else [] if is_quiet else highlights.most_pressing(met)
+    if shown and not verbose:
+        yield Text("These known faults give a wrong result with no error:")
+    for each in shown:
+        yield _fault(each, report, min(width, _WIDEST_TEXT))
+    if rest := [each for each in met if each not in shown]:
+        silent = sum(any(highlights.is_silent(*cell) for cell in each.cells) for each in rest)
+        blind = sum(bool(blind_spot_text(each.entry)) for each in rest)
+        kinds = f"{silent} silent" + (f", {blind} with a blind spot" if blind else "")
+        count = counted(len(rest), "more known fault" if shown else "known fault")
+        yield _labelled("KNOWN", f"{count} ({kinds}). --verbose lists all.", "yellow")
+
+
+def _fault(met: overview.Met, report: Report, width: int) -> Text:
+    library = highlights.library_of(met)
+    title = f"{library} {report.versions.get(library, '')}".strip()
+    block = _labelled("KNOWN", f"{title}: {met.name} ({met.share})", "yellow")
+    entry = met.entry
+    words = [entry.summary, f"Workaround: {entry.workaround}"] if entry else []
+    for text in filter(None, [*words, blind_spot_text(entry)]):
+        plain = printable(text).replace("`", "")
+        lines = textwrap.wrap(plain, max(width - 2, 20), break_on_hyphens=False)
+        block.append("".join(f"\n  {line}" for line in lines))
+    return block
+
+
+def _caveats(report: Report, verbose: bool) -> Iterator[Text]:
+    """Refusals and transports are always spelled out, since they are news about this run."""
+    caveats = overview.caveats(report.results)
+    routine = () if verbose else _ROUTINE_CAVEATS
+    for label, backend, text in caveats:
+        if label not in routine:
+            yield _labelled(label.upper(), f"{backend}: {text}", "yellow")
+    for label in routine:
+        if backends := dict.fromkeys(backend for own, backend, _ in caveats if own == label):
+            text = f"{', '.join(backends)}: {_ROUTINE_CAVEATS[label]}"
+            yield _labelled(label.upper(), text, "yellow")
+
+
+def _asides(report: Report, verbose: bool) -> Iterator[Text]:
+    stale = [
+        _labelled("STALE", f"{name}: {advice}", "yellow")
+        for name, (_, advice) in overview.stale_entries(report).items()
+    ]
     by_reason: dict[tuple[str, str], list[overview.Unchecked]] = defaultdict(list)
     for group in overview.unchecked(report):
         if group.status != "unsupported" or not any(r.checked for r in report.results):
@@ -134,11 +203,8 @@ def _asides(report: Report) -> Iterator[Text]:
             about = first.extent
         label = status.upper().replace("-", " ")
         unchecked.append(_labelled(label, f"{about}: {reason}", _STYLES[status]))
-    caveats = [
-        _labelled(label.upper(), f"{backend}: {text}", "yellow")
-        for label, backend, text in overview.caveats(report.results)
-    ]
-    yield from (Text("\n").join(lines) for lines in (known, caveats, unchecked) if lines)
+    blocks = (stale, list(_caveats(report, verbose)), unchecked)
+    yield from (Text("\n").join(lines) for lines in blocks if lines)
 
 
 def _failures(report: Report, folder: Path) -> Iterator[Text]:

@@ -20,6 +20,7 @@ from gradoracle.reports.model import (
 STATUS_ORDER = ("fail", "range fail", "error", "known", "pass", "unsupported", "not-run")
 STALE_ADVICE = "its counterexample no longer fails that way; update or remove it"
 _TRACEBACK_LINES = 6
+_MOST_SHARDS_NAMED = 4
 _VAGUE = (": wrong values", ": zeros")
 
 
@@ -53,6 +54,11 @@ def verdict(report: Report) -> str:
         return words
     left = sum(run.cells_left or 0 for run in report.runs)
     short = f", {counted(left, 'cell')} short" if left else ""
+    if missing := report.missing_shards:
+        more = f" and {len(missing) - _MOST_SHARDS_NAMED} more" * (
+            len(missing) > _MOST_SHARDS_NAMED
+        )
+        short += f": it lacks shard {'; '.join(missing[:_MOST_SHARDS_NAMED])}{more}"
     return f"{words} (the run is incomplete{short})"
 
 
@@ -68,7 +74,8 @@ def headline(report: Report) -> str:
 def run_text(run: Run) -> str:
     examples = f", {counted(run.examples, 'case')} a cell" if run.examples else ""
     strict = ", strict range" if run.strict_range else ""
-    return f"profile {run.profile}{examples}{strict}, seed {run.seed}, {run.seconds:.0f} s"
+    shard = f", shard {run.shard.index}/{run.shard.count}" if run.shard else ""
+    return f"profile {run.profile}{examples}{strict}{shard}, seed {run.seed}, {run.seconds:.0f} s"
 
 
 def expiry_text(result: Result, versions: str) -> str:

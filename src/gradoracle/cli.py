@@ -40,6 +40,9 @@ Out = Annotated[Path, Option(help="The folder for the report.")]
 ShareDevice = Annotated[
     bool, Option("--share-device", help="Let several ranks use one GPU, over a checked transport.")
 ]
+Verbose = Annotated[
+    bool, Option("-v", "--verbose", help="List every known fault that was met, and every caveat.")
+]
 Timeout = Annotated[float, Option(help="Seconds after which a case counts as a hang.")]
 
 
@@ -71,6 +74,9 @@ def run(
     ] = None,
     zero_stage: Annotated[list[int] | None, Option(help="Only cells at this ZeRO stage.")] = None,
     match: Annotated[list[str] | None, Option(help="Only cells whose id has this text.")] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Only part I of N. `report` merges the parts.")
+    ] = None,
     device: Annotated[str, Option(help="cpu, cuda or another device type of torch.")] = "cpu",
     share_device: ShareDevice = False,
     profile: Annotated[str, Option(help="quick, standard or release.")] = "quick",
@@ -92,17 +98,21 @@ def run(
     workers: Annotated[
         int | None, Option("-n", "--workers", min=0, max=256, help="Cells to check at once.")
     ] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Check backends against the oracles; by default, all that are installed.
 
     Each filter can be given several times. A cell needs one value of each, and every --match.
     """
     arguments = dict(locals())
-    from gradoracle.engine import driver
-    from gradoracle.engine.selection import Selection
+    from gradoracle.head_start import early_host
 
-    selection = Selection.from_flags(lambda flag: arguments[flag.replace("-", "_")])
-    raise typer.Exit(driver.run(selection, workers))
+    with early_host(backend or (), match or (), device, out, workers) as host:
+        from gradoracle.engine import driver
+        from gradoracle.engine.selection import Selection
+
+        selection = Selection.from_flags(lambda flag: arguments[flag.replace("-", "_")])
+        raise typer.Exit(driver.run(selection, workers, host, verbose=verbose))
 
 
 @app.command()
@@ -158,21 +168,29 @@ def new_adapter_(operation: Annotated[str, Argument(help="Such as clip_by_norm."
 def report(
     reports: Annotated[list[Path], Argument(help="report.json files, or their folders.")],
     out: Out = Path(DEFAULT_OUT),
+    scoreboard: Annotated[
+        bool, Option("--scoreboard", help="Do not merge: list the silent faults of each release.")
+    ] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Merge reports, and render them as HTML, Markdown and JUnit XML.
 
-    Exits as one run with all of their results would.
+    Exits as one run with all of their results would, or with 0 after a scoreboard.
     """
     from gradoracle.reports.claim import set_aside
     from gradoracle.reports.folder import publish
     from gradoracle.reports.merge import merge_files
-    from gradoracle.reports.terminal import warn
+    from gradoracle.reports.scoreboard import PAGE, Survey
+    from gradoracle.reports.terminal import plain_console, print_scoreboard, warn
 
+    if scoreboard:
+        print_scoreboard(plain_console(), Survey.of(reports).write(out), out / PAGE)
+        return
     merged, missing = merge_files(reports, out)
     set_aside(out)  # It is still there if it was among the inputs.
     if missing:
         warn(f"{missing[0]} is missing ({len(missing)} in all), so its replay line will not work")
-    raise typer.Exit(publish(merged, out))
+    raise typer.Exit(publish(merged, out, verbose=verbose))
 
 
 @app.command()

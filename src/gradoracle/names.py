@@ -15,6 +15,7 @@ REAL_SIZE = "real-size"
 
 DEFAULT_OUT = "gradoracle-report"
 DEFAULT_TIMEOUT = 60.0
+MOST_SHARDS = 1000
 
 
 def families_in(package: str) -> list[str]:

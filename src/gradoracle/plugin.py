@@ -16,6 +16,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "world_sizes": ("world-size", {"action": "append", "type": int}),
     "zero_stages": ("zero-stage", {"action": "append", "type": int}),
     "matching": ("match", {"action": "append"}),
+    "shard": ("shard", {}),
     "device": ("device", {}),
     "share_device": ("share-device", {"action": "store_true"}),
     "profile": ("profile", {}),

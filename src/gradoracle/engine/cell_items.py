@@ -3,7 +3,7 @@
 import pytest
 
 from gradoracle.engine.plan import Planned, planned_id
-from gradoracle.engine.session import HARDWARE_PROPERTY, RESULT_PROPERTY, runner_of
+from gradoracle.engine.session import HARDWARE_PROPERTY, RESULT_PROPERTY, SHARD_PROPERTY, runner_of
 from gradoracle.engine.trial import RunnableCell
 from gradoracle.errors import BadInput, CouldNotCheck
 from gradoracle.reports.wording import failure_text, printable
@@ -32,6 +32,8 @@ def test_cell(cell: Planned | Exception, request: pytest.FixtureRequest) -> None
         pytest.fail(printable(str(error)), pytrace=False)
     request.node.user_properties.append((RESULT_PROPERTY, result.model_dump(mode="json")))
     request.node.user_properties.append((HARDWARE_PROPERTY, runner.hardware))
+    if runner.shard:
+        request.node.user_properties.append((SHARD_PROPERTY, runner.shard.model_dump()))
 
     if result.fails_run(runner.selection.strict_range):
         unknown = [finding for finding in result.findings if not finding.known]

@@ -10,26 +10,56 @@ from pathlib import Path
 import pytest
 
 from gradoracle.engine.profiles import PROFILES
+from gradoracle.engine.runner import Runner
 from gradoracle.engine.selection import Selection
 from gradoracle.engine.session import Recorder
-from gradoracle.errors import BadInput, ExitStatus
+from gradoracle.engine.trial import RunnableCell
+from gradoracle.errors import BadInput, CouldNotCheck, ExitStatus
 from gradoracle.plugin import OPTIONS
 from gradoracle.ranks.launch import Launch
+from gradoracle.ranks.launcher import Launcher
 from gradoracle.ranks.peers import Peers
 from gradoracle.ranks.serving import serve
 from gradoracle.reports.terminal import LiveProgress, plain_console, print_summary, warn
 from gradoracle.reports.wording import printable
 
 _MOST_DEFAULT_WORKERS = 8
+_MOST_CELLS_ALONE = 12
 
 
-def run(selection: Selection, workers: int | None) -> ExitStatus:
+def run(
+    selection: Selection,
+    workers: int | None,
+    host: Launcher | None = None,
+    *,
+    verbose: bool = False,
+) -> ExitStatus:
+    """`host` is one that has been started for this process."""
     if launch := Launch.from_environment():
-        return _run_launched(selection, workers, launch)
-    return _drive(Recorder(selection), default_workers(selection) if workers is None else workers)
+        return _run_launched(selection, workers, launch, verbose)
+    recorder = Recorder(selection)
+    if host:
+        runner = Runner(selection, host=host)
+        if workers is not None or _is_small(runner):
+            recorder.runner = runner
+            return _drive(recorder, 0, verbose)
+        runner.close()
+    return _drive(recorder, default_workers(selection) if workers is None else workers, verbose)
 
 
-def _run_launched(selection: Selection, workers: int | None, launch: Launch) -> ExitStatus:
+def _is_small(runner: Runner) -> bool:
+    """Whether its cells would be done before workers had imported the libraries again."""
+    try:
+        cells = [item for item in runner.plan() if isinstance(item, RunnableCell)]
+    except (BadInput, CouldNotCheck):
+        return True  # The run meets it again, and reports it.
+    is_short = runner.selection.profile == "quick" and not runner.selection.examples
+    return len(cells) <= (_MOST_CELLS_ALONE if is_short else 1)
+
+
+def _run_launched(
+    selection: Selection, workers: int | None, launch: Launch, verbose: bool
+) -> ExitStatus:
     if workers and workers > 1:
         raise BadInput("under torchrun there is one group of ranks, so leave out -n")
     if (most := max(selection.world_sizes, default=0)) > launch.world_size:
@@ -43,10 +73,10 @@ def _run_launched(selection: Selection, workers: int | None, launch: Launch) -> 
     # Only at exit: when one process ends with a failure, torchrun stops the others, and this
     # one may still have its summary or its error to print.
     atexit.register(lambda peers: peers.dismiss(recorder.exit_status), recorder.peers)
-    return _drive(recorder, workers=0)
+    return _drive(recorder, 0, verbose)
 
 
-def _drive(recorder: Recorder, workers: int) -> ExitStatus:
+def _drive(recorder: Recorder, workers: int, verbose: bool) -> ExitStatus:
     selection = recorder.selection
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for inherited in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
@@ -74,7 +104,7 @@ def _drive(recorder: Recorder, workers: int) -> ExitStatus:
     for breakage in recorder.breakages:
         plain_console(stderr=True).print(printable(f"gradoracle broke: {breakage}"))
     warn(recorder.warning)
-    print_summary(console, recorder.report(), selection.out)
+    print_summary(console, recorder.report(), selection.out, verbose=verbose)
     return recorder.exit_status
 
 

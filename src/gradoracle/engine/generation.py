@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, count, islice
+from itertools import chain, combinations, count, islice, pairwise
 from random import Random
 
 import numpy as np
@@ -76,6 +76,8 @@ class Drawn:
     pool: Pool
     new_trait: bool
     """Whether it has a trait, or lacks one, unlike every case before it."""
+    following: Case | None = None
+    """The next case, unless that has yet to be drawn."""
 
 
 class Generator:
@@ -105,8 +107,10 @@ class Generator:
                         seen.add(case.digest)
                         fresh[case] = pool
             barren = 0 if fresh else barren + 1
-            for case, new_trait in coverage.best_first(list(fresh)):
-                yield Drawn(case, fresh[case], new_trait)
+            ordered = chain(coverage.best_first(list(fresh)), [(None, False)])
+            for (case, new_trait), (following, _) in pairwise(ordered):
+                assert case is not None
+                yield Drawn(case, fresh[case], new_trait, following)
 
     def _pool(self, number: int) -> Pool:
         seed = hashlib.sha256(f"{self._seed}/{number}".encode()).digest()

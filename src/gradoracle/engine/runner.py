@@ -1,5 +1,6 @@
 """One process's share of a run: it plans the cells, and checks those that it is handed."""
 
+import gc
 import time
 import traceback
 from collections import Counter
@@ -12,13 +13,15 @@ from gradoracle.engine.profiles import PROFILES
 from gradoracle.engine.results import searched_result, transport_fields
 from gradoracle.engine.search import Budget, Search
 from gradoracle.engine.selection import Selection
+from gradoracle.engine.sharding import share_of
 from gradoracle.engine.standing import Reproductions, Standing
 from gradoracle.engine.trial import RunnableCell, TrialRunner
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.group import NotRun
+from gradoracle.ranks.launcher import Launcher
 from gradoracle.ranks.peers import Peers
 from gradoracle.ranks.pool import RankPool
-from gradoracle.reports.model import Result
+from gradoracle.reports.model import Result, Shard
 
 # One fault usually fails many cells of a variant. The first few get the full time to shrink.
 _FULLY_SHRUNK_CELLS = 2
@@ -27,16 +30,27 @@ _LATER_SHARE = 0.2
 
 class Runner:
     def __init__(
-        self, selection: Selection, name: str = "main", peers: Peers | None = None
+        self,
+        selection: Selection,
+        name: str = "main",
+        peers: Peers | None = None,
+        host: Launcher | None = None,
     ) -> None:
         self.selection = selection
         self._deviations = selection.deviations()
         self._baseline = baseline_cases(selection.baseline)
         self._code_digest: str | None = None
         self.hardware: dict[str, str] = {}
+        self.shard: Shard | None = None
+        self._planned: list[Planned] | None = None
         log = selection.out / "logs" / f"{name}.log"
         self._ranks = RankPool(
-            selection.device, log, selection.timeout, peers, share_device=selection.share_device
+            selection.device,
+            log,
+            selection.timeout,
+            peers,
+            share_device=selection.share_device,
+            launcher=host,
         )
         self._most_ranks = peers.launch.world_size if peers else None
         self._reproductions = Reproductions(self._ranks, self._can_start)
@@ -44,7 +58,16 @@ class Runner:
         keep_no_caches()
 
     def plan(self) -> list[Planned]:
+        if self._planned is None:
+            self._planned = self._plan()
+            gc.freeze()  # Or each collection would walk all that was imported.
+        return self._planned
+
+    def _plan(self) -> list[Planned]:
         planned = plan(self.selection, self._ranks)
+        if self.selection.shard:
+            index, count = self.selection.part
+            planned, self.shard = share_of(planned, index, count, lambda c: self._budget(c).cases)
         if any(isinstance(item, RunnableCell) for item in planned):
             self._code_digest = self._ranks.code_digest()
             if self.selection.device != "cpu" and (name := self._ranks.device_name()):

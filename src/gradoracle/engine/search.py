@@ -83,7 +83,8 @@ class Search:
             spent = enough or attempt >= most_attempts
             if spent and not (budget.cover_traits and drawn.new_trait):
                 return
-            if trial := self._attempt(drawn.case):
+            goes_on = tally.cases - tally.weak + 1 < wanted
+            if trial := self._attempt(drawn.case, then=drawn.following if goes_on else None):
                 self._record(trial, drawn)
             if until(tally) or len(tally.errors) >= _MOST_ERRORS:
                 return
@@ -91,10 +92,12 @@ class Search:
                 tally.notes.add(f"the search stopped after {_MOST_HANGS} hangs")
                 return
 
-    def _attempt(self, case: Case, *, fresh: bool = False) -> Trial | None:
+    def _attempt(
+        self, case: Case, *, fresh: bool = False, then: Case | None = None
+    ) -> Trial | None:
         """An adapter's slip on one case must not hide a library's fault on another."""
         try:
-            return self._run_trial(case, fresh=fresh)
+            return self._run_trial(case, fresh=fresh, then=then)
         except NoEvidence as error:
             self.tally.errors.append(str(error))
             return None

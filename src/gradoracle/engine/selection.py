@@ -11,7 +11,14 @@ from gradoracle.backends.loading import validate_spec
 from gradoracle.engine.profiles import PROFILES
 from gradoracle.engine.stored import stored_case
 from gradoracle.errors import BadInput, require_one_of
-from gradoracle.names import DEFAULT_OUT, DEFAULT_TIMEOUT, DTYPES, SELECTABLE_FAMILIES, ZERO_STAGES
+from gradoracle.names import (
+    DEFAULT_OUT,
+    DEFAULT_TIMEOUT,
+    DTYPES,
+    MOST_SHARDS,
+    SELECTABLE_FAMILIES,
+    ZERO_STAGES,
+)
 from gradoracle.plugin import OPTIONS
 from gradoracle.reports.folder import report_file
 from gradoracle.verdict.deviations import Deviation, read_deviations
@@ -30,6 +37,8 @@ class Selection:
     world_sizes: tuple[int, ...] = ()
     zero_stages: tuple[int, ...] = ()
     matching: tuple[str, ...] = ()
+    shard: str | None = None
+    """`I/N`."""
     device: str = "cpu"
     share_device: bool = False
     profile: str = "quick"
@@ -58,6 +67,11 @@ class Selection:
             if not 1 <= size <= _MOST_RANKS:
                 raise BadInput(f"a world size must be from 1 to {_MOST_RANKS}, not {size}")
         require_examples(self.examples)
+        if self.shard is not None and not 1 <= self.part[0] <= self.part[1] <= MOST_SHARDS:
+            raise BadInput(
+                f"--shard takes I/N, with I from 1 to N and N at most {MOST_SHARDS}, "
+                f"not {self.shard!r}"
+            )
         if not 0 < self.timeout <= 3000:
             raise BadInput(f"the timeout must be above 0 and at most 3000 s, not {self.timeout}")
         if not re.fullmatch("[a-z]+", self.device):
@@ -77,12 +91,19 @@ class Selection:
         profile = PROFILES[self.profile]
         return tuple(sorted(set(self.world_sizes or (*profile.world_sizes, *profile.only_for))))
 
+    @property
+    def part(self) -> tuple[int, int]:
+        """The two numbers of `shard`, or zeros if it is not written so."""
+        found = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", self.shard or "")
+        return (int(found[1]), int(found[2])) if found else (0, 0)
+
     def deviations(self) -> list[Deviation]:
         """The entries in force. `no_known` drops the built-in ones, not the user's."""
         builtin = [] if self.no_known else builtin_deviation_files()
         deviations = read_deviations(self.known, builtin)
         for each in deviations:
-            stored_case(each.counterexample, each.counterexample_path, ask_oracle=not each.built_in)
+            if not each.built_in:
+                stored_case(each.counterexample, each.counterexample_path)
         return deviations
 
 

@@ -15,12 +15,13 @@ from gradoracle.errors import BadInput, CouldNotCheck, ExitStatus
 from gradoracle.ranks.peers import Peers
 from gradoracle.reports.claim import REPORT
 from gradoracle.reports.folder import append_step_summary, write_folder
-from gradoracle.reports.model import Report, Result, Run
+from gradoracle.reports.model import Report, Result, Run, Shard
 from gradoracle.reports.terminal import LiveProgress
 from gradoracle.reports.wording import headline, printable
 
 RESULT_PROPERTY = "gradoracle"
 HARDWARE_PROPERTY = "gradoracle-hardware"
+SHARD_PROPERTY = "gradoracle-shard"
 RECORDER_NAME = "gradoracle-recorder"
 
 _RUNNER = pytest.StashKey[Runner]()
@@ -58,6 +59,8 @@ class Recorder:
         self.selection = selection
         self.progress: LiveProgress | None = None
         self.peers: Peers | None = None
+        self.runner: Runner | None = None
+        """One that this process has started already."""
         self.warning: str | None = None
         self.stopped_by: BadInput | CouldNotCheck | None = None
         self.breakages: list[str] = []
@@ -85,6 +88,9 @@ class Recorder:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[_PEERS] = self.peers
+        if self.runner:
+            config.stash[_RUNNER] = self.runner
+            config.add_cleanup(self.runner.close)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -111,6 +117,8 @@ class Recorder:
         properties: dict[str, Any] = dict(report.user_properties)
         data = properties.get(RESULT_PROPERTY)
         self._run.hardware.update(properties.get(HARDWARE_PROPERTY, {}))
+        if shard := properties.get(SHARD_PROPERTY):
+            self._run = self._run.model_copy(update={"shard": Shard(**shard)})
         if data is None:
             if report.failed and is_cell(report.nodeid):
                 self.breakages.append(f"{report.nodeid}: {report.longreprtext}")

@@ -107,7 +107,8 @@ class TrialRunner:
         self._seen_on_clean_ranks: set[object] = set()
         self.entries = list(entries)
 
-    def __call__(self, case: Case, *, fresh: bool = False) -> Trial:
+    def __call__(self, case: Case, *, fresh: bool = False, then: Case | None = None) -> Trial:
+        """`then` is the case that will probably be asked for next."""
         runnable = self._runnable
         # A stored case may come from a release with more settings than this one has.
         for name, value in case.options.items():
@@ -115,10 +116,15 @@ class TrialRunner:
                 return Trial(case, refusal=f"this variant has no {option_trait(name, value)}")
         if fresh:
             self._ranks.restart()
-        after_exception = isinstance(self._ranks, RankPool) and self._ranks.has_raised
+        pool = self._ranks if isinstance(self._ranks, RankPool) else None
+        if pool:
+            pool.expect(case)
+        after_exception = pool is not None and pool.has_raised
         outcome = self._ranks.run(
             runnable.spec, runnable.variant_index, runnable.cell.world_size, case
         )
+        if pool and then and not isinstance(outcome, RankFailure):
+            pool.run_ahead(runnable.variant_index, then)
         try:
             trial = self._trial(case, outcome)
         except NoEvidence:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 
-from gradoracle.cases import Observation
+from gradoracle.cases import Case, Observation
 from gradoracle.errors import CouldNotCheck
 from gradoracle.ranks.local import Rank
 from gradoracle.ranks.messages import Job, RankFailure
@@ -35,6 +35,7 @@ class RankGroup:
         self.has_raised = False
         """An exception may have left a library's own state half changed."""
         self._ranks: list[Rank] = []
+        self._ahead: Job | None = None
         with self._closing_on_error():
             self._ranks.extend(starting)
             outcome = self._collect(timeout)
@@ -42,10 +43,25 @@ class RankGroup:
                 raise DidNotStart(f"rank {outcome.rank} did not start: {outcome.message}")
         self.transport_name = outcome[0].notes[0]
 
-    def run(self, job: Job, timeout: float) -> list[Observation] | RankFailure:
+    def send_ahead(self, job: Job) -> None:
+        """Its answer is read by `run`, or given up by `drop_all_but`."""
         with self._closing_on_error():
             for rank in self._ranks:
                 rank.send(job)
+        self._ahead = job
+
+    def drop_all_but(self, case: Case, timeout: float) -> None:
+        """Whatever a dropped case did, it does again when its turn comes."""
+        if self._ahead and self._ahead.case is not case and not self.closed:
+            with suppress(NotRun):
+                self.run(self._ahead, timeout)
+
+    def run(self, job: Job, timeout: float) -> list[Observation] | RankFailure:
+        if self._ahead is None:
+            self.send_ahead(job)
+        assert self._ahead == job, "the ranks are busy with another job"
+        self._ahead = None
+        with self._closing_on_error():
             outcome = self._collect(timeout)
             if not isinstance(outcome, RankFailure):
                 return outcome

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, TypeVar
 
-from gradoracle.backends.loading import Loaded, load
+from gradoracle.backends.loading import Loaded, is_external, load
 from gradoracle.errors import BadInput, CouldNotCheck
 from gradoracle.ranks.messages import shortened
 
@@ -32,6 +32,8 @@ def main() -> None:
     threading.Thread(target=_die_with_driver, args=(lifeline, scratch), daemon=True).start()
     driver = Connection(socket)
     os.register_at_fork(after_in_child=driver.close)
+    # A failure shows when the driver asks for the backend.
+    _importing(lambda: [load(spec) for spec in sys.argv[4:] if not is_external(spec)])
     try:
         while True:
             function, arguments, with_handle = driver.recv()

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
@@ -23,7 +23,14 @@ _START_HOST = "from gradoracle.ranks.host import main; main()"
 
 
 class Launcher:
-    def __init__(self, device: str, log: Path | None, launch: Launch | None = None) -> None:
+    def __init__(
+        self,
+        device: str,
+        log: Path | None,
+        launch: Launch | None = None,
+        preload: Sequence[str] = (),
+    ) -> None:
+        """The host imports torch, and the built-in backends among `preload`, unasked."""
         if log:
             with writing_to(log):
                 log.parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +42,7 @@ class Launcher:
         self._log = log = log or self.scratch / "ranks.log"
         self._host, theirs = Pipe()
         watched, self._lifeline = os.pipe()
-        arguments = [str(theirs.fileno()), str(watched), str(self.scratch)]
+        arguments = [str(theirs.fileno()), str(watched), str(self.scratch), *preload]
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START_HOST, *arguments],

@@ -33,6 +33,7 @@ class RankPool(AbstractContextManager["RankPool"]):
         peers: Peers | None = None,
         *,
         share_device: bool = False,
+        launcher: Launcher | None = None,
     ) -> None:
         self.share_device = share_device
         self._peers = peers
@@ -40,7 +41,7 @@ class RankPool(AbstractContextManager["RankPool"]):
         self._device = device
         self._log = log
         self._timeout = timeout
-        self._launcher: Launcher | None = None
+        self._launcher = launcher
         self._group: RankGroup | None = None
         self._group_key = ("", 0)
         self._prepared: set[int] = set()
@@ -86,6 +87,7 @@ class RankPool(AbstractContextManager["RankPool"]):
         self, spec: str, variant: int, world_size: int, case: Case
     ) -> list[Observation] | RankFailure:
         """Each rank's observation of a case, or what kept the first of them from making one."""
+        self.expect(case)
         group = self._group_for(spec, world_size)
         if variant not in self._prepared:
             outcome = group.run(Job(variant), SETUP_TIMEOUT)
@@ -95,6 +97,16 @@ class RankPool(AbstractContextManager["RankPool"]):
                 raise CouldNotCheck(f"the adapter's set-up {outcome.kind}: {outcome.message}")
             self._prepared.add(variant)
         return group.run(Job(variant, case), self._timeout)
+
+    def run_ahead(self, variant: int, case: Case) -> None:
+        """Set the ranks of the last case to work on the next, while that one is judged."""
+        if self._group and not self._group.closed:
+            self._group.send_ahead(Job(variant, case))
+
+    def expect(self, case: Case) -> None:
+        """Let the ranks finish any other case that they were given ahead."""
+        if self._group:
+            self._group.drop_all_but(case, self._timeout)
 
     def restart(self) -> None:
         """Give the next case ranks that have run nothing."""
