@@ -131,6 +131,6 @@ class _Recording(TrialRunner):
         super().__init__(subject, ranks)
         self.trials: list[Trial] = []
 
-    def __call__(self, case: Case, *, fresh: bool = False) -> Trial:
-        self.trials.append(super().__call__(case, fresh=fresh))
+    def __call__(self, case: Case, *, fresh: bool = False, then: Case | None = None) -> Trial:
+        self.trials.append(super().__call__(case, fresh=fresh, then=then))
         return self.trials[-1]

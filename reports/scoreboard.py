@@ -111,7 +111,8 @@ class Survey:
     def scoreboard(self) -> Scoreboard:
         libraries: dict[str, dict[str, Row]] = defaultdict(dict)
         for name, sightings in self.sightings.items():
-            first = sightings[0]
+            # An older report may hold older words, and charge another library.
+            first = next((s for s in sightings if s.finding.deviation == name), sightings[0])
             libraries[first.library][name] = Row(
                 summary=first.entry.summary if first.entry else first.finding.message,
                 on_record=first.finding.known,

@@ -272,6 +272,8 @@ def _dispatch() -> None:
             raise KeyboardInterrupt from None
         if isinstance(ending.__context__, BrokenPipeError):
             raise ending.__context__ from None
+        if isinstance(ending.__context__, typer.Abort):
+            raise ending.__context__.__cause__ or ending.__context__ from None
         raise
 
 

@@ -57,7 +57,7 @@ def test_a_merged_cell_keeps_the_orders_of_every_part():
 )
 def test_every_format_shows_a_caveat(command, tmp_path, facts, shown):
     report(result(**facts)).write(tmp_path / "in.json")
-    assert shown in command("report", tmp_path / "in.json", "--out", tmp_path / "out")[1]
+    assert shown in command("report", tmp_path / "in.json", "-v", "--out", tmp_path / "out")[1]
     for name in ("report.html", "report.md", "junit.xml"):
         assert shown in (tmp_path / "out" / name).read_text(encoding="utf-8").replace("\\", "")
 

@@ -124,7 +124,8 @@ def test_a_folder_that_takes_no_more_exits_3(command, out, monkeypatch, cause, s
 
 def test_a_run_that_cannot_write_exits_3_and_leaves_no_draft(out):
     done = subprocess.run(
-        [sys.executable, "-B", "-m", "gradoracle", "run", "-n0", "--out", out],
+        [sys.executable, "-m", "gradoracle", "run", "-n0", "--out", out],
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # Python would cut its caches short.
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
         capture_output=True,
         text=True,

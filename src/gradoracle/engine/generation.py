@@ -108,9 +108,9 @@ class Generator:
                         fresh[case] = pool
             barren = 0 if fresh else barren + 1
             ordered = chain(coverage.best_first(list(fresh)), [(None, False)])
-            for (case, new_trait), (following, _) in pairwise(ordered):
-                assert case is not None
-                yield Drawn(case, fresh[case], new_trait, following)
+            for (best, new_trait), (following, _) in pairwise(ordered):
+                assert best is not None
+                yield Drawn(best, fresh[best], new_trait, following)
 
     def _pool(self, number: int) -> Pool:
         seed = hashlib.sha256(f"{self._seed}/{number}".encode()).digest()
