@@ -135,15 +135,3 @@ def test_starting_up_imports_nothing_heavy():
     code = "import sys, gradoracle.cli, gradoracle.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy", "hypothesis", "pydantic"} & set(loaded)
-
-
-def test_a_slip_that_typer_takes_for_the_end_of_input_blames_no_library(monkeypatch, capsys):
-    def cut_short(_):
-        raise EOFError("marshal data too short")
-
-    monkeypatch.setattr("gradoracle.listing.print_listing", cut_short)
-    monkeypatch.setattr("sys.argv", ["gradoracle", "list"])
-    with pytest.raises(SystemExit) as ending:
-        cli.main()
-    assert ending.value.code == 3
-    assert "marshal data too short" in capsys.readouterr().err

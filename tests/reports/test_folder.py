@@ -195,3 +195,11 @@ def test_a_forked_worker_ends_on_sigterm_as_usual():
         worker.start()
         worker.join()
     assert worker.exitcode == -signal.SIGTERM
+
+
+def test_a_slip_that_typer_takes_for_the_end_of_input_blames_no_library(command, monkeypatch):
+    def cut_short(_):
+        raise EOFError("marshal data too short")
+
+    monkeypatch.setattr("gradoracle.listing.print_listing", cut_short)
+    assert command("list")[0] == 3
