@@ -2,11 +2,11 @@
 
 from gradoracle.backends.kit.loop import NO_SCALER, OWN_ACCUMULATION
 from gradoracle.backends.kit.quick import quick_in
+from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.lightning import fabric, facts, release
 from gradoracle.backends.lightning.settings import DDP_OPTIONS, WITHOUT_HALF
 from gradoracle.backends.lightning.trainer import trainer_variant
 from gradoracle.cases import Only, Variant
-from gradoracle.cases.window import WORK
 
 _LIMITS = {
     **NO_SCALER,
@@ -20,7 +20,10 @@ _PARTS = ("physical_batches", "several_backwards")
 _TRAINER: facts.Options = facts.TRAINER_OPTIONS | {"sanity_check": (False, True)}
 _AUTOMATIC = _TRAINER | facts.AUTOMATIC_OPTIONS
 _CHECKPOINTS: facts.Options = {"save_distributed_checkpoint": (False, True)}
-_FABRIC_WORK = (*WORK, "count_change", "physical_batches")
+_FABRIC_WORK = (
+    *("evaluation", "logging", "idle_forward", "count_change", "physical_batches"),
+    *("saving", "resuming") * release.IS_VERSION_2,
+)
 
 _VARIANTS = (
     trainer_variant(
@@ -104,7 +107,7 @@ _VARIANTS = (
         run=fabric.token_mean,
         min_ranks=2,
         max_ranks=None,
-        unsupported=WITHOUT_HALF | facts.WITHOUT_FABRIC,
+        unsupported=WITHOUT_HALF | unsupported_without(release.IS_VERSION_2, "Fabric.all_reduce"),
         options={**release.PACKAGE_OPTION, "data": ("ordered", "shuffled")},
         cost="heavy",
     ),

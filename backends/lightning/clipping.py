@@ -20,7 +20,8 @@ _TRAINER: facts.Options = {
     "optimizers": ("one", "several"),
 }
 _FROZEN: facts.Options = {"frozen_parameter": (False, False, True)}
-_WITHOUT_CLIPPING = unsupported_without(release.FABRIC_CLIPS, "Fabric.clip_gradients")
+_ROUNDED = {} if release.IS_VERSION_2 else {"norm": "this release rounds `grad_norm` to 4 places"}
+_WITHOUT_CLIPPING = unsupported_without(release.IS_VERSION_2, "Fabric.clip_gradients")
 
 
 def _mixed_precision() -> Iterator[Variant]:
@@ -37,6 +38,7 @@ def _mixed_precision() -> Iterator[Variant]:
                 autocast=True,
                 dtypes=dtypes,
                 limits=limits,
+                unobserved=_ROUNDED,
                 options=_TRAINER | own | {"no_grad_pass_first": (False, False, True)},
                 min_ranks=fewest,
                 max_ranks=most,
@@ -62,6 +64,7 @@ _STEPS = (
         "clipped_steps",
         unsupported=WITHOUT_HALF,
         limits=_LIMITS,
+        unobserved=_ROUNDED,
         options=_TRAINER | DDP_OPTIONS | _FROZEN,
     ),
     trainer_variant(

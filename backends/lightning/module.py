@@ -104,7 +104,8 @@ class Automatic:
         # The Trainer is set to validate after every batch. This lets it, where the case asks.
         self.trainer.limit_val_batches = int("evaluation" in work)
         self._do([each for each in work if each in ("logging", "saving")])
-        if "resuming" in work:
+        # Only once, since a release may run this batch again after resuming.
+        if "resuming" in work and not self.trainer.ckpt_path:
             self._saves_at_epoch_end = batch is self._epochs[self.trainer.current_epoch][-1]
             if not self._saves_at_epoch_end:
                 self._stop_at_checkpoint()

@@ -33,10 +33,10 @@ PACKAGE_OPTION: dict[str, tuple[Scalar, ...]] = (
     {"as_pytorch_lightning": (False, True)} if len(_PACKAGES) > 1 else {}
 )
 HAS_FABRIC = hasattr(_FIRST.fabric, "Fabric")
-FABRIC_CLIPS = HAS_FABRIC and hasattr(_FIRST.fabric.Fabric, "clip_gradients")
 HAS_HALF = hasattr(_FIRST.trainer.plugins, "HalfPrecision")
 HAS_MODEL_PARALLEL = hasattr(_FIRST.trainer.strategies, "ModelParallelStrategy")
-NAMES_PRECISION_IN_FULL = int(_FIRST.trainer.__version__.partition(".")[0]) >= 2
+IS_VERSION_2 = int(_FIRST.trainer.__version__.partition(".")[0]) >= 2
+"""It renamed the precisions, stopped rounding `grad_norm`, and let Fabric clip, reduce and save."""
 
 
 def package_for(case: Case) -> Package:

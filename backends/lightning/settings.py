@@ -45,7 +45,7 @@ def settings_for(
         settings["num_nodes"] = context.world_size
         settings["plugins"].append(_running_ranks(root, context))
     name = (_MIXED if case.autocast else _TRUE)[case.dtype]
-    precision = name if release.NAMES_PRECISION_IN_FULL else _BEFORE_2[name]
+    precision = name if release.IS_VERSION_2 else _BEFORE_2[name]
     if name != "16-mixed":
         return settings | {"precision": precision}
     # On a CPU, that name alone would give bfloat16 and no scaler.

@@ -62,10 +62,9 @@ class _Fit:
     def observe(self) -> Observation:
         plan, saves = self._plan, self._work & {"saving", "resuming"}
         with shared_folder(plan.context) if saves else nullcontext() as folder:
-            checkpoint = self._fit(folder, None)
-            while checkpoint:
+            if checkpoint := self._fit(folder, None):
                 wait_for_ranks(plan.context)
-                checkpoint = self._fit(folder, checkpoint)
+                self._fit(folder, checkpoint)
         return Observation(plan.outputs, plan.witnesses, notes_for(self._case))
 
     def _fit(self, folder: Path | None, checkpoint: Path | None) -> Any:
