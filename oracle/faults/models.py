@@ -53,6 +53,11 @@ def _means(case: SamplesCase, window: Window, right: Divisors, *, over: Any) -> 
     return Divisors(own * over(case, window), over(case, window))
 
 
+def _short_over_k(case: SamplesCase, window: Window, right: Divisors) -> Divisors:
+    is_short = len(window) < case.microbatches
+    return _means(case, window, right, over=lambda *_: case.microbatches) if is_short else right
+
+
 def _auxiliary(case: SamplesCase, window: Window, right: Divisors, *, over: Any) -> Divisors:
     return replace(right, auxiliary=over(case))
 
@@ -65,7 +70,7 @@ _OF_ITEMS: list[tuple[Fault, _Change]] = [
     (UNSHIFTED_COUNT, partial(_recounted, start=0)),
     (_SHIFTED_COUNT, partial(_recounted, start=1)),
     (MEAN_OF_MEANS, partial(_means, over=lambda case, window: len(window))),
-    (_SHORT_WINDOW, partial(_means, over=lambda case, window: case.microbatches)),
+    (_SHORT_WINDOW, _short_over_k),
     # A trainer that averages tokens across ranks also undoes the average of their gradients.
     (_SUM_OF_MEANS, partial(_means, over=lambda case, window: 1)),
     (_SUM_OF_MEANS, partial(_means, over=lambda case, window: 1 / case.world_size)),

@@ -141,6 +141,9 @@ class Epochs(Case):
         }
 
 
+_Epochs = Epochs  # Its name in release 0.1.
+
+
 @dataclass(frozen=True, kw_only=True)
 class InnerLoop:
     """A pass over another prepared loader, such as an evaluation, after one batch of each epoch."""
