@@ -6,6 +6,7 @@ from gradoracle.cases.mesh_pieces import PARALLEL_LAYER, PARALLEL_LOSS
 from gradoracle.cases.mesh_steps import MESH_STEPS
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults.meshes import MESH_SUSPECTS
+from gradoracle.oracle.faults.pipelines import PIPELINE_SUSPECTS
 from gradoracle.oracle.mesh.pieces import expect_parallel_layer, expect_parallel_loss
 from gradoracle.oracle.mesh.steps import expect_mesh_steps
 from gradoracle.strategies.mesh_pieces import parallel_layer_cases, parallel_loss_cases
@@ -15,9 +16,9 @@ _step_property = partial(
     Property,
     operation=MESH_STEPS,
     against=expect_mesh_steps,
-    evidence=("gradient", "update"),
+    evidence=("gradient", "update", "skipped"),
     stages=("gradient", "clipped", "update"),
-    suspects=MESH_SUSPECTS,
+    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS),
 )
 
 MESH_ACCUMULATION = _step_property(

@@ -75,7 +75,8 @@ class UnitDrawer:
 
     def _norm(self, width: int) -> TokenNorm:
         gain = self.space.format.round(self.fill.random.uniform(0.5, 1.5, width))
-        return TokenNorm(weight=gain, bias=self.fill((width,), 0.25) if self.bias else None)
+        bias = self.fill((width,), 0.25) if self.bias else None
+        return TokenNorm(weight=gain, bias=bias, frozen=self._has("frozen_norm"))
 
     def _block(self, inputs: Array, ranks: int) -> Block:
         block, _ = draw_block(

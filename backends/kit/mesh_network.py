@@ -28,7 +28,7 @@ def embedding_of(table: Table, case: Case, context: Context) -> nn.Embedding:
 
 def norm_of(norm: TokenNorm, case: Case, context: Context) -> nn.Module:
     module = (nn.RMSNorm if norm.bias is None else nn.LayerNorm)(len(norm.weight), norm.epsilon)
-    module.weight = nn.Parameter(to_tensor(norm.weight, case.dtype, context))
+    module.weight = nn.Parameter(to_tensor(norm.weight, case.dtype, context), not norm.frozen)
     if norm.bias is not None:
         module.bias = nn.Parameter(to_tensor(norm.bias, case.dtype, context))
     return module

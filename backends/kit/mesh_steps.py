@@ -36,6 +36,7 @@ class MeshLoop:
         self.replica = case.mesh.replica_of(context.rank)
         self.step_index = 0
         self.notes: tuple[str, ...] = ()
+        self.witnesses: dict[str, Any] = {}
         self.stages: list[Any] = []
         self.optimizer: Any = None
         self.build()
@@ -90,14 +91,21 @@ class MeshLoop:
         """Call it once, with the tensors whose gradients autograd computes."""
 
         def spoil(name: str, gradient: Tensor) -> Tensor:
-            is_due = self.case.overflows(self.step_index, self.context.rank, name)
-            return gradient + math.inf if is_due else gradient
+            # Every rank must do the same to a DTensor, or they would not meet in its collectives.
+            gradient = gradient.clone()
+            if self.case.overflows(self.step_index, self.context.rank, name):
+                getattr(gradient, "_local_tensor", gradient).fill_(math.inf)
+            return gradient
 
         if (overflow := self.case.overflow) and overflow.parameter in parameters:
             parameters[overflow.parameter].register_hook(partial(spoil, overflow.parameter))
 
     def parameters(self) -> Named:
         return {name: each for stage in self.stages for name, each in stage.trained().items()}
+
+    def trainable(self) -> list[Any]:
+        """What a user hands to a function that clips."""
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
 
     def passes(self) -> Any:
         """Run a step's passes and all reductions. It returns the losses, if this rank has them."""
@@ -112,16 +120,19 @@ class MeshLoop:
         return {name: each.grad for name, each in self.parameters().items()}
 
     def clip_by_norm(self) -> Any:
-        parameters = list(self.parameters().values())
-        return nn.utils.clip_grad_norm_(parameters, self.case.limit, self.case.norm_type)
+        return nn.utils.clip_grad_norm_(self.trainable(), self.case.limit, self.case.norm_type)
 
     def clip_by_value(self) -> None:
-        nn.utils.clip_grad_value_(list(self.parameters().values()), self.case.limit)
+        nn.utils.clip_grad_value_(self.trainable(), self.case.limit)
 
     def update(self) -> bool:
         """Step and clear the gradients, and say whether the step was skipped."""
-        self.optimizer.step()
+        skipped = self.step_optimizer()
         self.optimizer.zero_grad(set_to_none=not self.case.options.get("zero_in_place"))
+        return skipped
+
+    def step_optimizer(self) -> bool:
+        self.optimizer.step()
         return False
 
     def weights(self) -> Named:
@@ -150,7 +161,7 @@ class MeshLoop:
         return seen | {"skipped": self.update()}
 
     def run(self) -> Observation:
-        case, witnesses = self.case, {}
+        case, witnesses = self.case, self.witnesses
         outputs: dict[str, Any] = {}
         before = {name: case.trained[name] for name in case.held_by(self.context.rank)}
         for self.step_index in range(case.steps):

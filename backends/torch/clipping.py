@@ -11,6 +11,7 @@ from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.tensors import to_tensor
 from gradoracle.backends.torch import loops
 from gradoracle.backends.torch.fsdp1 import FSDP1_CLIPPING
+from gradoracle.backends.torch.meshes import MESH_VARIANTS
 from gradoracle.backends.torch.network import NETWORK_VARIANTS
 from gradoracle.cases import Variant
 from gradoracle.cases.clipping import LongNormCase, NormClipCase, ValueClipCase
@@ -71,4 +72,5 @@ VARIANTS = (
     ),
     FSDP1_CLIPPING,
     *NETWORK_VARIANTS,
+    *MESH_VARIANTS,
 )

@@ -18,11 +18,11 @@ from gradoracle.cases import Only
 from gradoracle.cases.network_steps import AnyStepsCase
 
 # FSDP2 was a prototype, under another name, before torch 2.6.
-_fsdp: Any = import_module("torch.distributed.fsdp")
-if not hasattr(_fsdp, "fully_shard"):
-    _fsdp = import_module("torch.distributed._composable.fsdp")
+fsdp2: Any = import_module("torch.distributed.fsdp")
+if not hasattr(fsdp2, "fully_shard"):
+    fsdp2 = import_module("torch.distributed._composable.fsdp")
 
-FSDP_CAN_SUM = hasattr(_fsdp.FSDPModule, "set_force_sum_reduction_for_comms")
+FSDP_CAN_SUM = hasattr(fsdp2.FSDPModule, "set_force_sum_reduction_for_comms")
 FSDP_UNSUPPORTED = (
     {} if hasattr(torch.cpu.Stream, "wait_event") else {"cpu": "this release has no FSDP2 on a CPU"}
 )
@@ -109,7 +109,7 @@ class FsdpLoop(Loop):
         probe = probe_for(case, context, "float32" if master else case.dtype)
         if case.autocast:
             reduce_dtype = reduce_dtype or "float32"
-        policy = _fsdp.MixedPrecisionPolicy(
+        policy = fsdp2.MixedPrecisionPolicy(
             param_dtype=None if options.get("cast_by") == "autocast" else torch_dtype(case.dtype),
             reduce_dtype=reduce_dtype and torch_dtype(reduce_dtype),
         )
@@ -118,7 +118,7 @@ class FsdpLoop(Loop):
         reshard = bool(options.get("reshard_after_forward", True))
         modules: list[Any] = [*probe.terms, probe] if options.get("shard_each_module") else [probe]
         for module in modules:
-            _fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            fsdp2.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
             if getattr(case, "sum_over_ranks", False):
                 module.set_gradient_divide_factor(1.0)
                 module.set_force_sum_reduction_for_comms(True)
@@ -137,7 +137,7 @@ class ScaledFsdpLoop(Scaling, FsdpLoop):
 def sharded(model: torch.nn.Module, context: Context) -> Any:
     """Under FSDP2 with its default settings."""
     mesh = _mesh(torch.device(context.device).type, context.world_size, False)
-    return _fsdp.fully_shard(model, mesh=mesh)
+    return fsdp2.fully_shard(model, mesh=mesh)
 
 
 @cache

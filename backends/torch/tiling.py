@@ -12,6 +12,7 @@ from gradoracle.backends.kit.autocast import at_gpu_defaults
 from gradoracle.backends.kit.releases import require, unsupported_without
 from gradoracle.backends.kit.tensors import torch_dtype
 from gradoracle.backends.kit.tiled import LossModel, run_alone
+from gradoracle.backends.torch.meshes import PIECE_VARIANTS
 from gradoracle.cases import Observation, Only, Shape, Variant
 from gradoracle.cases.tiling import LossCase
 
@@ -92,4 +93,4 @@ _CHUNKED = Variant(
     },
 )
 
-VARIANTS = (_CHUNKED, at_gpu_defaults(_CHUNKED))
+VARIANTS = (_CHUNKED, at_gpu_defaults(_CHUNKED), *PIECE_VARIANTS)

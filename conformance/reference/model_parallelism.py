@@ -20,7 +20,9 @@ OPERATIONS = {
         },
         {
             "routing/step0/block1": "[K, examples, tokens, experts], not 0 where a token went. "
-            "Without it, a step in which a token is near a tie has no judged gradient"
+            "Without it, a step in which a token is near a tie has no judged gradient",
+            "work/step0": "For diagnoses only: in order, a row of `Work`, stage and microbatch "
+            "for each thing that a schedule did on this rank",
         },
     ),
     "parallel_layer": Description(
@@ -59,6 +61,7 @@ CHOICES = {
     "experts": "Whether a unit may be `Experts`. With an `expert` axis, one always is",
     "class_weights": "Whether the classes have weights",
     "frozen": "Whether some weights need no gradient",
+    "frozen_norm": "Whether the gain of a `TokenNorm` needs none",
     "overflow": "Whether one gradient is infinite on one rank. Only under a loss scale",
     "several_groups": "Whether there is a `second_group`",
     "by_value": "Whether `clipping/mesh` also clips by value",

@@ -7,9 +7,17 @@ from typing import Any
 import numpy as np
 
 from gradoracle.cases import Array, Facts
-from gradoracle.cases.mesh import REPLICA_AXES, shard_of
+from gradoracle.cases.mesh import AXES, REPLICA_AXES, shard_of
 from gradoracle.cases.mesh_steps import MeshStepsCase
-from gradoracle.oracle.expected import OnRanks, Oracle, Outputs, PerRank, Suspect, Unspecified
+from gradoracle.oracle.expected import (
+    OnRanks,
+    Oracle,
+    Outputs,
+    PerRank,
+    Suspect,
+    Unspecified,
+    Within,
+)
 from gradoracle.oracle.faults import Fault
 from gradoracle.oracle.mesh.steps import Step, steps_of
 from gradoracle.oracle.model.training import Tensors
@@ -135,6 +143,16 @@ def _unreduced(step: Step, axis: str, divided: bool = False) -> Outputs:
     return on_each_rank(list(map(outputs, range(case.world_size))))
 
 
+@Fault("overflow of one shard", "only the ranks that hold the shard with the overflow skipped")
+def _overflow_of_one_shard(case: MeshStepsCase, rounding: Rounding, facts: Facts) -> Outputs:
+    overflow = case.overflow
+    if overflow is None or case.network.split_axis(overflow.parameter) is None:
+        return {}
+    aware = case.mesh.peers(overflow.rank, *(axis for axis in AXES if axis != "tensor"))
+    skipped = [Within(rank in aware) for rank in range(case.world_size)]
+    return {f"skipped/step{overflow.step}": PerRank(skipped)}
+
+
 def _suspects() -> Iterator[Suspect]:
     for axes in (*([axis] for axis in _SHARDING_AXES), ["shard", "tensor"]):
         yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=axes)))
@@ -147,4 +165,4 @@ def _suspects() -> Iterator[Suspect]:
             yield fault(each_step(partial(_unreduced, axis=axis, divided=divided)))
 
 
-MESH_SUSPECTS = tuple(_suspects())
+MESH_SUSPECTS = (*_suspects(), _overflow_of_one_shard)

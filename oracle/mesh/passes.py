@@ -106,24 +106,25 @@ class Passes:
         replicas: slice | Sequence[int] = ALL,
         tokens: slice = ALL,
         uses: slice = ALL,
+        shares: Array | None = None,
     ) -> Array:
         """The unscaled gradient: a sum over passes, averaged over replicas.
 
-        Faults leave out replicas, tokens, or one use of a tied weight.
+        Faults leave out replicas, tokens, or one use of a tied weight, or weigh the microbatches.
         """
         case, mesh = self.case, self.case.mesh
         apart = case.sequence_parallel and case.network.split_axis(name) is None
         ranks = mesh.sequence * (mesh.tensor if apart else 1)
-        own = np.zeros((case.tokens, 1))
-        own[tokens] = 1
+        own = np.zeros((case.microbatches, 1, case.tokens, 1))
+        own[:, :, tokens] = 1 if shares is None else shares[:, None, None, None]
         parts = []
         for terms in self.uses[name][uses]:
-            terms = terms if tokens == ALL else replace(terms, upstream=terms.upstream * own)
+            terms = terms if (own == 1).all() else replace(terms, upstream=terms.upstream * own)
             parts.append(summed_over_tokens(terms, name, ranks)[replicas])
         every = np.concatenate(parts, 1)
         mean = average_over_ranks(every, "gradient", "communicate", case.microbatches)
         averaged = mesh.sequence if self._facts.conventions["over_sequence"] == "mean" else 1
-        return cast(mean, "store") / (case.loss_scale * averaged)
+        return cast(mean, "master") / (case.loss_scale * averaged)
 
     def is_in_range(self) -> bool:
         """Whether correct code is clear of overflow, even if it divides last."""

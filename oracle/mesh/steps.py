@@ -150,7 +150,7 @@ class Step:
     def staged(self, quantity: str, computed: Callable[[], Tensors]) -> Tensors | None:
         """What the next part starts from. None if the ranks disagree, which is a failure itself."""
         if seen := self.observed(quantity):
-            return {name: self.rounding.lift(values) for name, values in seen.items()}
+            return {name: self.rounding.lift(values, "master") for name, values in seen.items()}
         prefix = f"{quantity}/step{self.index}/"
         reported = any(name.startswith(prefix) for each in self.facts.witnesses for name in each)
         return None if reported else computed()
@@ -176,7 +176,7 @@ class Step:
     def _updates(self, gradients: Tensors) -> dict[str, Expected]:
         updates = {}
         for name, gradient in gradients.items():
-            before = start = self.rounding.lift(self.weights[name])
+            before = start = self.rounding.lift(self.weights[name], "master")
             if self.index and "hidden-master-weights" in self.facts.orders:
                 start = stored(before)
             after = start - gradient * self.case.rate_of(name)
@@ -204,5 +204,5 @@ class Step:
             return Step(case, rounding, self.facts, self.index, self.weights).gradients
 
         divisors = np.append(case.divisors[self.index], case.passes_averaged)
-        plain = case.linear_loss and is_power_of_two(divisors)
+        plain = case.linear_loss and "experts" not in case.traits and is_power_of_two(divisors)
         return plain and is_exact(gradients, self.rounding, any_grouping=True)

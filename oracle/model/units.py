@@ -62,7 +62,7 @@ def token_norm(norm: TokenNorm, inputs: Array) -> tuple[Array, Backward]:
         along = (at_standardized * standardized).mean(-1, keepdims=True)
         rest = at_standardized - at_standardized.mean(-1, keepdims=True) * centered
         gradient = (rest - standardized * along) * inverse_deviation(inputs, norm.epsilon, centered)
-        terms = {"weight": Terms(upstream * standardized, None)}
+        terms = {} if norm.frozen else {"weight": Terms(upstream * standardized, None)}
         return gradient, terms | ({"bias": Terms(upstream, None)} if centered else {})
 
     outputs = standardized * norm.weight

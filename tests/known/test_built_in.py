@@ -44,7 +44,7 @@ def test_a_signature_names_a_model_that_exists():
         for quantity, _, kind in (each.rpartition(": ") for each in deviation.entry.signatures)
         if quantity != WHOLE_RUN and not kind.startswith(("times ", "over "))
     }
-    assert kinds - models - {*OPEN_KINDS, "zeros", "missing", "transposed"} == set()
+    assert kinds - models - {*OPEN_KINDS, "zeros", "missing", "unexpected", "transposed"} == set()
 
 
 def test_a_baseline_with_a_former_id_passes_the_gate_unchanged():

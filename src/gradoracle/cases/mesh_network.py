@@ -35,6 +35,8 @@ class TokenNorm:
     weight: Array
     bias: Array | None = None
     epsilon: float = 2.0**-4
+    frozen: bool = False
+    """Whether the gain needs no gradient."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

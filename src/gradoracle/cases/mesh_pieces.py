@@ -13,7 +13,7 @@ from gradoracle.cases.mesh import Mesh, has_empty_shard, shard_of
 from gradoracle.cases.mesh_network import Layer, Table, trained_of
 from gradoracle.cases.network import Block, Dense, require_shape
 
-FITS: tuple[Scalar, ...] = ("even", "uneven", "uneven", "empty")
+FITS: tuple[Scalar, ...] = ("even", "even", "uneven", "uneven", "uneven", "empty")
 """How a size fits the ranks that share it: they divide it, they do not, or a rank gets nothing."""
 LOSS_EXTRAS: dict[str, tuple[Scalar, ...]] = {
     "label_smoothing": (0.0, 0.0, 0.125, 0.3),
@@ -109,6 +109,7 @@ class ParallelLayerCase(MeshCase):
             **{style: self.style == style for style in ("row", "block", "embedding")},
             **fit_traits("width", [self.shared_size], ranks),
             **fit_traits("length", [tokens] * self.sequence_parallel, ranks),
+            "split-width-of-one": ranks > 1 and self.shared_size == 1,
             "several-examples": examples > 1,
             "bias": any(name.endswith("bias") for name in self.trained),
             "gated": "gate" in self.layers,

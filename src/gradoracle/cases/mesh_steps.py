@@ -6,6 +6,7 @@ the set of ranks that share one batch. The optimizer is plain SGD.
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -43,6 +44,17 @@ SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 ONE_STAGE_EACH = ("gpipe", "1f1b")
 V_SCHEDULES = ("zbv", "dualpipe-v")
 """Rank r has the stages r and n − 1 − r. The others deal stages to ranks in turn."""
+
+
+class Work(IntEnum):
+    """What a pipeline schedule does on a stage, for the witness `work`."""
+
+    FORWARD = 0
+    WHOLE_BACKWARD = 1
+    INPUT_PASS = 2
+    """The first half of a split backward. The `WEIGHT_PASS` is deferred."""
+    WEIGHT_PASS = 3
+    DIVISION = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,6 +286,7 @@ MESH_STEPS = Operation(
         **LOSS_EXTRAS,
         "linear_loss": (False, False, False, True),
         "frozen": (False, False, False, True),
+        "frozen_norm": (False, False, False, True),
         "calls": (1, 1, 1, 2),
         "loss_scale": (1.0, 8.0, 128.0),
         "overflow": (False, False, True),
@@ -288,7 +301,11 @@ MESH_STEPS = Operation(
         "smoothing": SMOOTHING,
         "reported_loss": Convention(("passes", "objective")),
     },
-    formats={**STEP_FORMATS, "partial": "cell", "combine": "cell", "loss": "wide"},
+    formats={
+        **STEP_FORMATS,
+        **dict.fromkeys(("partial", "combine", "master"), "cell"),
+        "loss": "wide",
+    },
     orders={"hidden-master-weights": "the weights that are read are rounded copies of wider ones"},
 )
 

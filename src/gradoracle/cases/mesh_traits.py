@@ -4,6 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from gradoracle.cases.clipping import norm_traits
+from gradoracle.cases.mesh import has_empty_shard, shard_of
 from gradoracle.cases.mesh_network import Attention, Experts
 from gradoracle.cases.mesh_pieces import fit_traits, label_weights, loss_traits
 from gradoracle.cases.network import Block
@@ -47,6 +48,7 @@ def _network_traits(case: "MeshStepsCase") -> dict[str, bool]:
         "padding-row": network.embedding is not None and network.embedding.padding_row is not None,
         "tied": network.tied,
         "norm": any(unit.norm for unit in network.blocks),
+        "frozen-norm": any(unit.norm and unit.norm.frozen for unit in network.blocks),
         "bias": any(name.endswith("bias") for name in case.trained),
         "frozen-weight": any(getattr(each, "frozen", False) for each in network.layers.values()),
         "attention": bool(attention),
@@ -63,13 +65,24 @@ def _shard_traits(case: "MeshStepsCase") -> dict[str, bool]:
     widths = [len(body.up.weight) for body in split if isinstance(body, Block)]
     attending = [unit.body for unit in network.blocks if unit.split or mesh.sequence > 1]
     heads = [body.heads for body in attending if isinstance(body, Attention)]
+    weights = {f"{name}.weight": layer.weight for name, layer in network.layers.items()}
+    axes = {name: network.split_axis(name) for name in weights | case.trained}
+    split_sizes = [each.shape[a] for n, each in weights.items() if (a := axes[n]) is not None]
+    # FSDP shards the rows that a rank has left after the tensor axis.
+    rows = [
+        len(values[shard_of(len(values), mesh.tensor, index)] if axes[name] == 0 else values)
+        for name, values in case.trained.items()
+        for index in (0, mesh.tensor - 1)
+    ]
     token_ranks = mesh.sequence * (mesh.tensor if case.sequence_parallel else 1)
     return {
         **fit_traits("width", widths, mesh.tensor),
         **fit_traits("vocabulary", [network.classes] * network.split_vocabulary, mesh.tensor),
         **fit_traits("heads", heads, mesh.tensor * mesh.sequence),
         **fit_traits("length", [case.tokens], token_ranks),
-        **fit_traits("parameter", list(map(len, case.trained.values())), mesh.shard),
+        **fit_traits("parameter", list(filter(None, rows)), mesh.shard),
+        "empty-tensor-shard": any(has_empty_shard(size, mesh.tensor) for size in split_sizes),
+        "split-width-of-one": mesh.tensor > 1 and 1 in split_sizes,
         "split-vocabulary": network.split_vocabulary,
         "replicated-block": mesh.tensor > 1 and len(split) < len(network.blocks),
     }

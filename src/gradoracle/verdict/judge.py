@@ -83,6 +83,12 @@ class Judge:
                     fitting.append((suspect, target))
             return fitting
 
+        def with_faults_that_split_ranks(mismatch: Mismatch) -> Mismatch:
+            """Where the ranks' parts are nearly equal, such a fault shows only in the last bits."""
+            fitting = (suspect for suspect, _ in accounts_for(mismatch.output, mismatch.rank))
+            names = [each.name for each in fitting if not predict(each)[mismatch.output].replicated]
+            return replace(mismatch, kinds=(*mismatch.kinds, *dict.fromkeys(names)))
+
         mismatches, worst = [], 0.0
         for name, expectation in expected.items():
             found = []
@@ -103,7 +109,7 @@ class Judge:
                         peers = _on_each_rank(name, holders) if expectation.replicated else []
                         found.append(_wrong(case, name, rank, observed, target, suspects, peers))
             if not found and expectation.replicated:
-                found.extend(_disagreements(name, holders))
+                found.extend(map(with_faults_that_split_ranks, _disagreements(name, holders)))
             mismatches += found
         mismatches.extend(_unexpected(everything, observations))
         unjudged = tuple(name for name, expectation in expected.items() if expectation.unjudged)
