@@ -5,6 +5,7 @@ from functools import partial
 from gradoracle.cases.mesh_pieces import PARALLEL_LAYER, PARALLEL_LOSS
 from gradoracle.cases.mesh_steps import MESH_STEPS
 from gradoracle.conformance.properties import Property
+from gradoracle.oracle.faults.mesh_engines import MESH_ENGINE_SUSPECTS, PARALLEL_LAYER_SUSPECTS
 from gradoracle.oracle.faults.meshes import MESH_SUSPECTS
 from gradoracle.oracle.faults.pipelines import PIPELINE_SUSPECTS
 from gradoracle.oracle.mesh.pieces import expect_parallel_layer, expect_parallel_loss
@@ -18,7 +19,7 @@ _step_property = partial(
     against=expect_mesh_steps,
     evidence=("gradient", "update", "skipped"),
     stages=("gradient", "clipped", "update"),
-    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS),
+    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS, *MESH_ENGINE_SUSPECTS),
 )
 
 MESH_ACCUMULATION = _step_property(
@@ -45,6 +46,7 @@ MESH_TILING = (
         requires=dict.fromkeys(("output", "input_grad", "grad"), "TILE-20"),
         evidence=("grad", "input_grad"),
         keeps_dtype=("output", "input_grad"),
+        suspects=PARALLEL_LAYER_SUSPECTS,
     ),
     Property(
         id="tiling/parallel-loss",

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from gradoracle.backends import Context
 from gradoracle.backends.deepspeed.engine import deepspeed, notes, run_window
+from gradoracle.backends.deepspeed.mesh.variants import MESH_VARIANTS
 from gradoracle.backends.deepspeed.network import NETWORK_VARIANTS
 from gradoracle.backends.deepspeed.options import Options
 from gradoracle.backends.deepspeed.steps import (
@@ -96,4 +97,5 @@ VARIANTS = (
         for operation in ("clipped_steps", "edited_steps")
     )
     + NETWORK_VARIANTS
+    + MESH_VARIANTS
 )

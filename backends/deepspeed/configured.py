@@ -7,12 +7,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from gradoracle.backends import Context
 from gradoracle.backends.deepspeed.engine import base_config, deepspeed, join, notes
 from gradoracle.backends.deepspeed.settings import CONFIG_VARIANT, write_settings
-from gradoracle.backends.deepspeed.steps import Session
+from gradoracle.backends.deepspeed.steps import Session, SgdAsFusedAdam
 from gradoracle.backends.kit.probe import Inputs, Probe, inputs_of, observed, probe_for, sgd
 from gradoracle.backends.library import library
 from gradoracle.cases import Observation, Variant
@@ -34,22 +32,6 @@ _REFUSALS = (
     ValueError,
     deepspeed.runtime.config.DeepSpeedConfigError,
 )
-
-
-class _SgdAsFusedAdam(deepspeed.ops.adam.FusedAdam):  # type: ignore[misc]
-    """Stage 0 picks its 16-bit wrapper by this type. The step is SGD's, which hides no factor."""
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        torch.optim.Optimizer.__init__(self, groups, {})
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        torch.optim.Optimizer.zero_grad(self, set_to_none)
-
-    def step(self) -> None:
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    weight.data.sub_(weight.grad, alpha=group["lr"])
 
 
 def _clipped_steps(start: Start, case: ClippedStepsCase, context: Context) -> Observation:
@@ -98,7 +80,7 @@ def _training(
     probe = probe_for(case, context)
     optimizer: Any = sgd(probe, case)
     if case.options.get("fused_adam"):
-        optimizer = _SgdAsFusedAdam(optimizer.param_groups)
+        optimizer = SgdAsFusedAdam(optimizer.param_groups)
     join()
     try:
         engine, train = start(probe, optimizer, config, context)

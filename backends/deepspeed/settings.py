@@ -34,6 +34,21 @@ _IN_ZERO = (
 KEPT = (*_OUTSIDE_ZERO.split(), *(ZERO + key for key in _IN_ZERO.split()))
 """Passed on as they are."""
 
+TENSOR = "tensor_parallel."
+TENSOR_SIZE, SEQUENCE_SIZE = TENSOR + "autotp_size", "sequence_parallel_size"
+DATA_SIZE, SEQUENCE_FORMAT = "data_parallel_size", "seq_parallel_communication_data_type"
+_IN_TENSOR = (
+    "tp_overlap_comm vocab_parallel_lm_head vocab_parallel_embedding vocab_parallel_ce_backend"
+)
+PARALLEL = (
+    TENSOR_SIZE,
+    *(TENSOR + key for key in _IN_TENSOR.split()),
+    SEQUENCE_SIZE,
+    DATA_SIZE,
+    SEQUENCE_FORMAT,
+)
+"""These add cells on a mesh, and decide their options."""
+
 OFFLOADS = {
     "offload": ZERO + "offload_optimizer.device",
     "offload_param": ZERO + "offload_param.device",

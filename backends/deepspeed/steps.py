@@ -19,6 +19,7 @@ from gradoracle.backends.deepspeed.engine import (
 from gradoracle.backends.deepspeed.options import Options, apply_options, config_options
 from gradoracle.backends.kit.probe import Probe, observed, probe_for, scheduler_for, sgd
 from gradoracle.cases import Only, Variant
+from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.cases.network_steps import AnyStepsCase
 from gradoracle.cases.tiling import TiledCase
 from gradoracle.cases.training import StepsCase
@@ -54,7 +55,7 @@ def step_variant(
     )
 
 
-def step_config(case: AnyStepsCase | TiledCase, context: Context) -> dict[str, Any]:
+def step_config(case: AnyStepsCase | TiledCase | MeshStepsCase, context: Context) -> dict[str, Any]:
     config = base_config(
         case.weight_dtype, context, microbatches=case.microbatches, loss_scale=case.loss_scale
     )
@@ -76,6 +77,29 @@ def step_config(case: AnyStepsCase | TiledCase, context: Context) -> dict[str, A
     return config
 
 
+class SgdAsFusedAdam(deepspeed.ops.adam.FusedAdam):  # type: ignore[misc]
+    """Stage 0 picks its 16-bit wrapper by this type. The step is SGD's, which hides no factor."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        torch.optim.Optimizer.__init__(self, groups, {})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        torch.optim.Optimizer.zero_grad(self, set_to_none)
+
+    def step(self) -> None:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    weight.data.sub_(weight.grad, alpha=group["lr"])
+
+
+def loss_scale_of(engine: Any) -> float:
+    """The factor that gradients carry between backward and step."""
+    # Stage 0 moved it there. If it moves again, this must raise and not read as 1.
+    holder = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)
+    return float(holder.cur_scale) if engine.fp16_enabled() else 1.0
+
+
 @dataclass(frozen=True)
 class Session:
     engine: Any
@@ -83,11 +107,7 @@ class Session:
 
     @property
     def loss_scale(self) -> float:
-        """The factor that gradients carry between backward and step."""
-        optimizer = self.engine.optimizer
-        # Stage 0 moved it there. If it moves again, this must raise and not read as 1.
-        holder = getattr(optimizer, "loss_scale_config", optimizer)
-        return float(holder.cur_scale) if self.engine.fp16_enabled() else 1.0
+        return loss_scale_of(self.engine)
 
     def unscaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         return None if gradient is None else gradient.double() / self.loss_scale

@@ -57,6 +57,7 @@ SCALE_NOT_APPLIED = Fault(
 CLIPPED_WHILE_SCALED = Fault(
     "clipped while scaled", "the gradient was clipped before the loss scale was taken out"
 )
+NORM_NOT_UNSCALED = Fault("norm not unscaled", "a norm that still has the loss scale")
 UPSTREAM_IGNORED = Fault(
     "upstream ignored", "the gradient of the bare loss: its upstream gradient was never applied"
 )

@@ -14,7 +14,13 @@ from gradoracle.cases.training import Microbatch, StepsCase, Window
 from gradoracle.oracle.accumulation.expect import expect_accumulation
 from gradoracle.oracle.clipping.expect import expect_clipped_steps
 from gradoracle.oracle.expected import Outputs
-from gradoracle.oracle.faults import NARROW_SUM, SCALE_NOT_APPLIED, Fault, alone_and_together
+from gradoracle.oracle.faults import (
+    NARROW_SUM,
+    NORM_NOT_UNSCALED,
+    SCALE_NOT_APPLIED,
+    Fault,
+    alone_and_together,
+)
 from gradoracle.oracle.model.step import global_norm
 from gradoracle.oracle.rounding import Rounding, map_arrays, wide
 
@@ -24,7 +30,7 @@ _NOT_SCALED = SCALE_NOT_APPLIED.on("loss-scale")
 _NEW_SCALE = Fault(
     "unscaled by the next scale", "divided by the loss scale of the step after its own"
 ).on("loss-scale")
-_SCALED_NORM = Fault("norm not unscaled", "a norm that still has the loss scale").on("loss-scale")
+_SCALED_NORM = NORM_NOT_UNSCALED.on("loss-scale")
 _STALE_NORM = Fault("stale norm", "the norm was taken before the edit").on("edited")
 _IDLE_UNREDUCED, _IDLE_LOST = (
     Fault(

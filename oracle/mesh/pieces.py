@@ -56,6 +56,8 @@ def expect_parallel_loss(case: ParallelLossCase, rounding: Rounding, facts: Fact
     # Each rank stores its part of Σ exp z. An error in that sum shifts the loss by as much.
     shares = label_weights(case.labels, case.class_weights) / divisor
     losses = chained(_narrow(losses), shares, case.mesh.tensor + 1, "loss")
+    if "shift-restored" in facts.orders:
+        losses = chained(losses, np.abs(case.logits.max(-1)) * shares, 2, "loss")
     return {
         "loss": losses if case.reduction == "none" else _narrow(total(losses, 0)),
         "logits_grad": cast(_weighted(slopes, case.upstream), "store"),

@@ -35,6 +35,9 @@ from gradoracle.oracle.rounding import (
     unrounded,
 )
 
+# A saturated softmax can leave a gradient whose powers underflow float32: a matter of range.
+_LEAST_POWER = 2.0**-100
+
 
 def expect_mesh_steps(case: MeshStepsCase, rounding: Rounding, facts: Facts) -> Outputs:
     outputs: dict[str, Expected] = {
@@ -121,6 +124,8 @@ class Step:
             return outputs
         if case.clip == "norm":
             outputs[f"norm/step{self.index}"] = norm = (norm_of or self.norm)(clipped)
+            if case.norm_type < np.inf and 0 < exact(norm) < _LEAST_POWER ** (1 / case.norm_type):
+                outputs[f"norm/step{self.index}"] = Unjudged()
             factor = self.factor(norm)
             clipped = {name: each * factor for name, each in clipped.items()}
         elif case.clip == "value":

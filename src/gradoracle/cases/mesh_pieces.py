@@ -225,6 +225,7 @@ PARALLEL_LOSS = Operation(
     extras=LOSS_EXTRAS,
     conventions={"smoothing": SMOOTHING},
     formats={"loss": "cell"},
+    orders={"shift-restored": "the largest logit is added to log Σ exp, and the label's taken off"},
 )
 
 OPERATIONS = (PARALLEL_LAYER, PARALLEL_LOSS)

@@ -1,0 +1,1 @@
+"""The engine on a mesh: its pipeline, expert, tensor and sequence parallelism."""

@@ -1,0 +1,22 @@
+"""deepspeed-stage0-norm-without-experts: the norm of the experts' gradients 3 and -4 is 0.
+
+Run with `torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2`.
+"""
+
+import deepspeed
+import torch
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves a C++ build.
+expert = torch.nn.Linear(1, 1, bias=False)
+model = deepspeed.moe.layer.MoE(1, expert, 2, ep_size=2, min_capacity=0, drop_tokens=False)
+# Each rank has the tokens 3 and -4. The first goes to expert 0, the second to expert 1.
+model.deepspeed_moe.gate.wg.weight.data = torch.tensor([[32.0], [-32.0]])
+split = deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer
+optimizer = torch.optim.SGD(split({"params": list(model.parameters()), "name": "all"}), lr=1.0)
+config = {"train_batch_size": 2, "gradient_clipping": 1.0, "bf16": {"enabled": True}}
+engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+engine.backward(engine(torch.tensor([[3.0], [-4.0]]).bfloat16())[0].sum())
+engine.step()
+expected, observed = 5.0, engine.get_global_grad_norm()
+print("expected", expected, "observed", observed)
+assert observed == expected
