@@ -34,10 +34,15 @@ _PLAIN_FACTS = Facts(conventions=MESH_STEPS.conventions_of(Variant(name="", oper
 
 
 @st.composite
-def mesh_step_cases(draw: st.DrawFn, space: Space, clipped: bool = False) -> MeshStepsCase:
-    """Only `clipped` steps have overflows."""
+def mesh_step_cases(
+    draw: st.DrawFn,
+    space: Space,
+    clipped: bool = False,
+    microbatches: tuple[int, ...] = (1, 2, 2, 3, 4),
+) -> MeshStepsCase:
+    """Only `clipped` steps have overflows. A pipeline has its own numbers of microbatches."""
     mesh, options = space.draw_mesh(draw), space.draw_options(draw)
-    pipeline = _draw_pipeline(draw, space, mesh)
+    pipeline = _draw_pipeline(draw, space, mesh, microbatches)
     token_ranks = mesh.sequence * (mesh.tensor if options.get("sequence_parallel") else 1)
     tokens = draw_size(draw, space, "lengths", token_ranks)
     steps = pick(draw, (2, 2, 3)) if space.choose(draw, "several_steps") else 1
@@ -84,10 +89,12 @@ def mesh_step_cases(draw: st.DrawFn, space: Space, clipped: bool = False) -> Mes
     )
 
 
-def _draw_pipeline(draw: st.DrawFn, space: Space, mesh: Mesh) -> dict[str, Any]:
+def _draw_pipeline(
+    draw: st.DrawFn, space: Space, mesh: Mesh, microbatches: tuple[int, ...]
+) -> dict[str, Any]:
     ranks = mesh.pipeline
     if ranks == 1:
-        return {"stages": 1, "microbatches": pick(draw, (1, 2, 2, 3, 4))}
+        return {"stages": 1, "microbatches": pick(draw, microbatches)}
     schedule = space.choose(draw, "schedule")
     each = 1 if schedule in ONE_STAGE_EACH else 2
     if each > 1 and ranks == 2 and schedule not in V_SCHEDULES and sometimes(draw, 4):

@@ -56,6 +56,7 @@ def read(data: dict[str, Any], flags: list[str], linked: dict[str, Any] | None) 
                 precision=chosen,
                 fp8=fp8,
                 deepspeed=_deepspeed(linked, chosen) if arguments.use_deepspeed else None,
+                sequence_ranks=int(getattr(arguments, "parallelism_config_sp_size", None) or 1),
                 fsdp=_fsdp(arguments) if arguments.use_fsdp else None,
             )
 

@@ -15,5 +15,7 @@ class Launch:
     """Whether `bf16` stands in for it."""
     deepspeed: dict[str, Any] | None
     """The config that the DeepSpeed plugin builds. It may still hold "auto"."""
+    sequence_ranks: int
+    """Those that share a sequence under DeepSpeed's Ulysses, by `parallelism_config`."""
     fsdp: dict[str, Scalar] | None
     """The FSDP plugin's version, and its settings as a case's options."""

@@ -7,7 +7,15 @@ from unittest.mock import patch
 from pydantic import BaseModel, Field, FiniteFloat
 
 from gradoracle.backends.deepspeed.engine import CONFIG_DTYPES, deepspeed
-from gradoracle.backends.deepspeed.settings import FITTED, KEPT, OFFLOADS, SIZES, ZERO
+from gradoracle.backends.deepspeed.settings import (
+    FITTED,
+    KEPT,
+    OFFLOADS,
+    PARALLEL,
+    SEQUENCE_SIZE,
+    SIZES,
+    ZERO,
+)
 from gradoracle.backends.kit.reading import library_decides
 from gradoracle.cases import Scalar
 
@@ -25,25 +33,37 @@ class _TopLevel(BaseModel, strict=True, from_attributes=True):
     managed_gradient_accumulation: Literal[True, False, 0, 1] = True
 
 
+class _Mesh(BaseModel):
+    """`deepspeed.initialize` takes these from the file itself."""
+
+    sequence_parallel_size: int = Field(1, ge=1)
+    data_parallel_size: int | None = Field(None, ge=1)
+
+
 def read(data: dict[str, Any], ranks: int) -> dict[str, Scalar]:
     """The settings that the check uses and this release has, by their dotted paths."""
     # The reader would ask this machine for a GPU, if `aio` names GPUDirect Storage.
     data = {key: value for key, value in data.items() if key != "aio"}
     launched = patch.multiple(deepspeed.comm, get_rank=lambda: 0, get_world_size=lambda: ranks)
     with launched, library_decides("deepspeed"):
+        mesh = _Mesh.model_validate(data if SEQUENCE_SIZE in data else {})
         parsed = deepspeed.runtime.config.DeepSpeedConfig(data)
         _TopLevel.model_validate(parsed)
         accumulation = parsed.grad_accum_dtype
         accumulation = accumulation and deepspeed.runtime.config.DtypeEnum(accumulation).name
+    tensor = getattr(parsed, "tensor_parallel_config", None)
+    vars(parsed).update(mesh)
     sections = {
         "": parsed,
+        # The tiny network needs a plan of its own, which earlier releases do not take.
+        "tensor_parallel": tensor if hasattr(tensor, "partition_config") else None,
         "zero_optimization": parsed.zero_config,
         "data_types": SimpleNamespace(grad_accum_dtype=accumulation),
         "fp16": getattr(parsed, "float16_config", None) or _old_section(data, "fp16", "FP16"),
         "bf16": getattr(parsed, "bfloat16_config", None) or _old_section(data, "bf16", "BFLOAT16"),
     }
     settings = {}
-    for setting in (*KEPT, *SIZES, *FITTED):
+    for setting in (*KEPT, *SIZES, *FITTED, *PARALLEL):
         section, _, key = setting.rpartition(".")
         value = getattr(sections[section], key.removeprefix("stage3_"), _ABSENT)
         if value is not _ABSENT:

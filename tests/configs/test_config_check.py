@@ -192,3 +192,14 @@ def test_a_scale_is_blamed_only_if_it_grows_and_the_fix_names_no_cap(run):
     status, text, _ = run(settings | {"fp16": FP16 | {"loss_scale_window": 1}}, ranks=1)
     assert status == ExitStatus.FAILED
     assert "FIX it passes with a static fp16.loss_scale that suits your model\n" in text
+
+
+@pinned
+def test_autotp_at_stage_0_clips_by_one_shard_and_stage_1_is_the_fix(run):
+    config = {"train_batch_size": 2, "train_micro_batch_size_per_gpu": 1}
+    config |= {"gradient_accumulation_steps": 1, "gradient_clipping": 1.0}
+    config |= {"bf16": {"enabled": True}, "tensor_parallel": {"autotp_size": 2}}
+    status, text, _ = run(config)
+    assert status == ExitStatus.FAILED
+    assert "KNOWN deepspeed-stage0-norm-loses-marks" in text
+    assert "FIX it passes with zero_optimization.stage: 1" in text

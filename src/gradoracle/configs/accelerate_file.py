@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradoracle.backends.accelerate.settings import Launch
+from gradoracle.backends.deepspeed.settings import SEQUENCE_SIZE
 from gradoracle.configs.deepspeed_file import key_remarks, read_deepspeed
 from gradoracle.configs.document import Data, Document, read_document
 from gradoracle.configs.engine_config import YAML_NAMES, EngineConfig
@@ -22,6 +23,11 @@ _USED = (
     "auto_wrap_policy activation_checkpointing transformer_layer_cls_to_wrap min_num_params "
     f"num_machines dp_replicate_size dp_shard_size {' '.join(YAML_NAMES.values())}"
 )
+_ULYSSES = ("sp_size", "sp_backend")
+_CANNOT_RUN = {
+    "tp_size": "Accelerate takes only a model that transformers has sharded as it loaded",
+    "cp_size": "context parallelism needs CUDA",
+}
 _NO_EFFECT = (
     "compute_environment debug machine_rank gpu_ids main_process_ip use_cpu "
     "main_process_port rdzv_backend same_network main_training_function enable_cpu_affinity "
@@ -43,7 +49,7 @@ def read_accelerate(document: Document, given: Given, ask: Ask) -> Reading:
         lambda data: ask("accelerate", data, flags, linked and linked.data)
     )
     ranks = given.ranks or (None if unsaid and launch.ranks > 1 else launch.ranks)
-    remarks = list(_key_remarks(document.data))
+    remarks = list(_key_remarks(document.data, launch.deepspeed is not None))
     if launch.fp8:
         remarks.append(Remark("not exercised", PRECISION, "bf16 stands in for fp8"))
     if not (launch.precision or linked):
@@ -55,7 +61,8 @@ def read_accelerate(document: Document, given: Given, ask: Ask) -> Reading:
             accumulation=dict.fromkeys([ranks] if ranks else ANY_RANKS, given.accumulation or AUTO),
         )
         return Reading([config], remarks)
-    built = replace(linked or document, data=launch.deepspeed)
+    sequence = {SEQUENCE_SIZE: launch.sequence_ranks} if launch.sequence_ranks != 1 else {}
+    built = replace(linked or document, data=launch.deepspeed | sequence)
     configs, own = built.read_with(
         lambda data: read_deepspeed(data, replace(given, ranks=ranks), ask)
     )
@@ -88,7 +95,7 @@ def _linked_document(document: Document) -> Document | None:
     raise document.error(_LINK, f"there is no file {name} in {places}")
 
 
-def _key_remarks(data: Data, prefix: str = "") -> Iterator[Remark]:
+def _key_remarks(data: Data, has_engine: bool, prefix: str = "") -> Iterator[Remark]:
     for key, value in data.items():
         name = key.removeprefix("fsdp_").removeprefix("parallelism_config_")
         if not value or value == "NO" or (name.endswith("_size") and value == 1):
@@ -96,6 +103,11 @@ def _key_remarks(data: Data, prefix: str = "") -> Iterator[Remark]:
         if name in _NO_EFFECT.split():
             yield Remark("ignored", prefix + key, "no effect on the gradient")
         elif isinstance(value, dict) and not prefix:
-            yield from _key_remarks(value, f"{key}.")
+            yield from _key_remarks(value, has_engine, f"{key}.")
+        elif name in _ULYSSES:
+            if not has_engine:
+                yield Remark("not exercised", prefix + key, "Ulysses needs DeepSpeed's engine")
+        elif name in _CANNOT_RUN:
+            yield Remark("not exercised", prefix + key, _CANNOT_RUN[name])
         elif name not in _USED.split():
             yield Remark("not exercised", prefix + key, "gradoracle does not pass it on")

@@ -41,7 +41,7 @@ class Bench:
     def cells(self, config: Config) -> Iterator[tuple[Setup, RunnableCell]]:
         for ranks in config.accumulation:
             for setup in config.setups(ranks):
-                yield setup, self._runnable(setup, min(ranks, MOST_RANKS))
+                yield setup, self._runnable(setup, setup.ranks or min(ranks, MOST_RANKS))
 
     def check(self, runnable: RunnableCell, out: Path) -> Result:
         started = time.perf_counter()

@@ -15,15 +15,19 @@ from hypothesis import strategies as st
 from gradoracle.cases import Case
 from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.clipping import ClippedStepsCase, window_norm
+from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.cases.training import StepsCase
-from gradoracle.configs.model import LOADER, STEP, Setup
+from gradoracle.configs.model import LOADER, MESH, STEP, Setup
 from gradoracle.strategies.accumulation import loader_cases
+from gradoracle.strategies.mesh_steps import mesh_step_cases
 from gradoracle.strategies.space import Space, pick, sometimes
 from gradoracle.strategies.training import draw_steps
 
 
 def cases_for(setup: Setup, space: Space) -> st.SearchStrategy[Case]:
     space = replace(space, choices={**space.choices, "unused": ("never",)}, options=setup.options)
+    if setup.property_id == MESH:
+        return _mesh_steps(setup, space)
     if setup.property_id == LOADER:
         plain = partial(replace, inner_loop=None, abandon_after=None)
         steps_drawn = st.sampled_from(setup.microbatches)
@@ -38,13 +42,13 @@ def cases_for(setup: Setup, space: Space) -> st.SearchStrategy[Case]:
 
 def refit(case: Case, setup: Setup) -> Case | None:
     """The same gradients under other settings, or None if they do not carry over."""
-    if not isinstance(case, StepsCase) or case.dtype != setup.dtype:
+    if not isinstance(case, StepsCase | MeshStepsCase) or case.dtype != setup.dtype:
         return None
     if case.microbatches not in setup.microbatches or case.loss_scale != setup.loss_scale:
         return None
     options = {name: values[0] for name, values in setup.options.items()}
     options |= {n: v for n, v in case.options.items() if v in setup.options.get(n, ())}
-    if isinstance(case, ClippedStepsCase):
+    if isinstance(case, ClippedStepsCase | MeshStepsCase):
         return replace(case, options=options, clip="none" if setup.limits == (0,) else case.clip)
     return replace(case, options=options, **setup.formats)
 
@@ -80,6 +84,31 @@ def _windows(draw: st.DrawFn, setup: Setup, space: Space) -> AccumulationCase:
     size = min(1.0, 8 / setup.loss_scale)
     steps = draw_steps(draw, space, size, setup.loss_scale, pick(draw, setup.microbatches))
     return AccumulationCase(**vars(steps), **setup.formats)
+
+
+@st.composite
+def _mesh_steps(draw: st.DrawFn, setup: Setup, space: Space) -> MeshStepsCase:
+    wanted = {**setup.choices, "overflow": (False, False, setup.overflows)}
+    choices = {
+        name: tuple(value for value in values if value in wanted.get(name, values)) or values
+        for name, values in space.choices.items()
+    }
+    space = replace(space, choices=choices | {"loss_scale": (setup.loss_scale,)})
+    case = draw(mesh_step_cases(space, clipped=True, microbatches=setup.microbatches))
+    limit = pick(draw, setup.limits)
+    if limit:
+        # The limit is fixed, so the loss moves, which puts the gradient on either side of it.
+        factor = 2.0 ** min(max(round(math.log2(limit / case.limit)), -20), 20)
+    else:
+        factor = min(1.0, 128 / setup.loss_scale)
+    return replace(
+        case,
+        clip="none" if limit == 0 else "norm",
+        limit=limit or case.limit * factor,
+        loss_weight=case.loss_weight * factor,
+        first_norm=case.first_norm * factor,
+        learning_rate=case.learning_rate / factor,
+    )
 
 
 def _fills_every_rank(case: StepsCase) -> bool:

@@ -11,6 +11,7 @@ from gradoracle.cases.case import option_trait
 from gradoracle.errors import BadInput, require_one_of
 
 STEP, WINDOW, LOADER = "clipping/step", "accumulation/window", "accumulation/loader"
+MESH = "clipping/mesh"
 MOST_RANKS = 4
 MOST_MICROBATCHES = 8
 ANY_MICROBATCHES = (1, 2, 3, 4)
@@ -73,6 +74,10 @@ class Setup:
     formats: Mapping[str, Any] = field(default_factory=dict)
     """Fields of an `AccumulationCase`: its dtypes, and whether ranks are summed."""
     options: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+    choices: Mapping[str, tuple[Scalar, ...]] = field(default_factory=dict)
+    """Those of the operation that are narrowed."""
+    ranks: int | None = None
+    """Of the cell, if they are not the config's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +90,11 @@ class Config(ABC):
     def microbatches(self, ranks: int) -> tuple[int, ...]:
         steps = self.settings.get("gradient_accumulation_steps", self.accumulation[ranks])
         return (min(steps, MOST_MICROBATCHES),) if isinstance(steps, int) else ANY_MICROBATCHES
+
+    @property
+    def axes(self) -> Mapping[str, int]:
+        """The sizes of its tensor and sequence parallelism, where it has them."""
+        return {}
 
     @property
     @abstractmethod
@@ -115,7 +125,8 @@ class Config(ABC):
     def scaling_remarks(self) -> Iterator[Remark]:
         """How the settings were fitted to tiny models."""
         if len(self.accumulation) > 1:
-            yield Remark("assumed", "ranks", "not fixed: tried 1 and 2; --ranks picks a number")
+            tried = " and ".join(map(str, self.accumulation))
+            yield Remark("assumed", "ranks", f"not fixed: tried {tried}; --ranks picks a number")
         for ranks, steps in self.accumulation.items():
             if ranks > MOST_RANKS:
                 yield Remark("changed", "ranks", f"{ranks} became {MOST_RANKS}")

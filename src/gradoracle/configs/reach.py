@@ -8,6 +8,8 @@ from gradoracle.cases.facts import AUTOCAST_SUFFIX
 from gradoracle.configs.model import Config
 from gradoracle.verdict.deviations import Deviation
 
+_CONFIGURED_AXES = {"tensor", "sequence"}
+
 
 @dataclass(frozen=True)
 class Reachable:
@@ -15,11 +17,12 @@ class Reachable:
     needs: tuple[str, ...]
     """The entry's traits that are up to the user's code or data."""
     family: str
+    """Or the axis of model parallelism that the fault needs."""
 
     @property
     def in_any_loop(self) -> bool:
-        """The other families are functions that a script must choose to call."""
-        return self.family in ("clipping", "accumulation")
+        """The others are functions, stages or experts that a script must choose to use."""
+        return self.family in ("clipping", "accumulation", *_CONFIGURED_AXES)
 
 
 def reachable(
@@ -51,7 +54,9 @@ def _reachable(config: Config, deviations: Sequence[Deviation]) -> Iterator[Reac
     }
     for deviation in deviations:
         entry, backend = deviation.entry, deviation.entry.backend
-        if backend not in config.libraries:
+        cell = deviation.counterexample.cell
+        axes = {axis for axis, size in cell.mesh.sizes.items() if size > 1}
+        if backend not in config.libraries or (axes & _CONFIGURED_AXES) - config.axes.keys():
             continue
         cells = (
             Cell(family="", name="", backend=backend, variant=variant, dtype=dtype, mesh=mesh)
@@ -62,7 +67,7 @@ def _reachable(config: Config, deviations: Sequence[Deviation]) -> Iterator[Reac
         clauses = {clause: _truth(clause, settled) for clause in entry.traits}
         if False not in clauses.values() and any(map(entry.selects, cells)):
             needs = tuple(clause for clause, held in clauses.items() if held is None)
-            yield Reachable(deviation, needs, deviation.counterexample.cell.family)
+            yield Reachable(deviation, needs, min(axes - {"data", "shard"} or {cell.family}))
 
 
 def _truth(clause: str, settled: Mapping[str, bool]) -> bool | None:

@@ -15,7 +15,7 @@ from gradoracle.verdict.deviations import Entry
 
 Line = tuple[str, str]
 """A label and its text, for the terminal and the report."""
-_PLAIN_NAMES = {"normalization": "optimizer", "projection": "per-example gradient"}
+_PLAIN_NAMES = {"normalization": "optimizer", "projection": "per-example gradient", "expert": "MoE"}
 
 
 def heading(path: Path, configs: Sequence[Config], versions: Mapping[str, str]) -> Iterator[str]:
