@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.fault_scripts import ROOT, all_scripts
+from benchmarks.fault_scripts import ROOT, all_scripts, built_in_deviations
 from gradoracle.backends.library import library
 from gradoracle.cases.case import counted
 from gradoracle.conformance.properties import all_properties
 from gradoracle.reports.markdown import escaped
-from gradoracle.verdict.deviations import Deviation, Entry, read_deviations
+from gradoracle.verdict.deviations import Deviation, Entry
 from gradoracle.verdict.mismatch import WHOLE_RUN
 
 PAGE = ROOT / "docs" / "known-deviations.md"
@@ -44,10 +44,6 @@ reported."""
 
 Bug = Sequence[Deviation]
 """The symptoms that share one entry."""
-
-
-def built_in_deviations() -> list[Deviation]:
-    return read_deviations([], sorted(ROOT.glob("backends/*/known/*.toml")))
 
 
 def built_in_bugs() -> dict[str, Bug]:

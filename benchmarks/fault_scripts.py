@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from gradoracle.backends.library import library
+from gradoracle.verdict.deviations import Deviation, read_deviations
+
 ROOT = Path(__file__).resolve().parents[1]
 _TIMEOUT_SECONDS = 300
 _ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -69,6 +72,18 @@ def all_scripts() -> list[Script]:
     return [read_script(path) for path in sorted(ROOT.glob("examples/faults/*/*.py"))]
 
 
+def built_in_deviations() -> list[Deviation]:
+    return read_deviations([], sorted(ROOT.glob("backends/*/known/*.toml")))
+
+
+def _fixed_as_installed() -> set[str]:
+    """The ids of the faults that only earlier releases have."""
+    firsts = {each.entry.id: each.entry for each in reversed(built_in_deviations())}
+    return {
+        n for n, entry in firsts.items() if entry.is_fixed_in(library(entry.backend).version or "")
+    }
+
+
 def run(script: Script) -> tuple[bool, str]:
     """Whether the fault showed, and the values or else what happened."""
     with (
@@ -101,10 +116,15 @@ def main() -> int:
     parser.add_argument("scripts", nargs="*", type=Path, help="default: all of them")
     paths = parser.parse_args().scripts
     shown = changed = absent = 0
+    fixed = _fixed_as_installed()
     for script in [read_script(path.resolve()) for path in paths] or all_scripts():
         if missing := sorted(name for name in script.imports if find_spec(name) is None):
             absent += 1
             print(f"not run  {script.name}: needs {', '.join(missing)}", flush=True)
+            continue
+        if script.deviation in fixed:
+            absent += 1
+            print(f"not run  {script.name}: needs an earlier release", flush=True)
             continue
         showed, detail = run(script)
         shown, changed = shown + showed, changed + (not showed)

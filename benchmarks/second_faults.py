@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.deviation_page import built_in_bugs, built_in_deviations, is_current
+from benchmarks.deviation_page import built_in_bugs, is_current
+from benchmarks.fault_scripts import built_in_deviations
 from benchmarks.tables import print_table, share
 from gradoracle.cases import Array, Case, Observation
 from gradoracle.engine.generation import Generator

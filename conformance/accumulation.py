@@ -8,6 +8,7 @@ from gradoracle.conformance.properties import Property
 from gradoracle.oracle.accumulation import expect as oracle
 from gradoracle.oracle.accumulation.tokens import expect_token_mean
 from gradoracle.oracle.faults import steps as faults
+from gradoracle.oracle.faults.counters import LOADER_SUSPECTS
 from gradoracle.strategies import accumulation as strategies
 from gradoracle.strategies.network_steps import network_cases
 
@@ -35,7 +36,7 @@ PROPERTIES = (
             "samples": "ACC-6",
         },
         evidence=("weight",),
-        suspects=faults.LOADER_SUSPECTS,
+        suspects=LOADER_SUSPECTS,
     ),
     Property(
         id="accumulation/token-mean",

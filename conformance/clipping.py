@@ -13,7 +13,7 @@ from gradoracle.oracle.clipping.units import expect_unit_clip
 from gradoracle.oracle.faults.examples import EXAMPLE_CLIP_SUSPECTS
 from gradoracle.oracle.faults.private import PRIVATE_SUSPECTS
 from gradoracle.oracle.faults.ranges import NORM_CLIP_SUSPECTS
-from gradoracle.oracle.faults.steps import CLIPPED_STEP_SUSPECTS
+from gradoracle.oracle.faults.steps import CLIPPED_STEP_SUSPECTS, NORM_SUSPECTS
 from gradoracle.strategies import clipping as strategies
 from gradoracle.strategies.clipping_units import unit_clip_cases
 from gradoracle.strategies.network_steps import network_cases
@@ -27,6 +27,7 @@ PROPERTIES = (
         against=oracle.expect_norm_clip,
         requires={"grad": "CLIP-1", "norm": "CLIP-2"},
         evidence=("grad",),
+        suspects=NORM_SUSPECTS,
         keeps_dtype=("grad",),
     ),
     Property(
@@ -111,7 +112,7 @@ PROPERTIES = (
         against=oracle.expect_norm_clip,
         requires={"grad": "CLIP-9", "norm": "CLIP-9"},
         level="range",
-        suspects=NORM_CLIP_SUSPECTS,
+        suspects=NORM_CLIP_SUSPECTS + NORM_SUSPECTS,
         effort=0.5,
     ),
     Property(

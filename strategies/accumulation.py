@@ -10,6 +10,7 @@ from gradoracle.cases.accumulation import (
     AccumulationCase,
     InnerLoop,
     LoaderCase,
+    RunOut,
     TokenCase,
 )
 from gradoracle.cases.window import CountChange
@@ -61,6 +62,11 @@ def accumulation_cases(draw: st.DrawFn, space: Space) -> AccumulationCase:
     one_forward = space.choose(draw, "several_backwards")
     if one_forward or space.choose(draw, "physical_batches"):
         case = replace(case, shares=pick(draw, _SHARES), one_forward=one_forward)
+    if space.world_size > 1 and windows[1:] and space.choose(draw, "uneven_inputs"):
+        # A communication hook always divides by all ranks.
+        counted = bool(communication_dtype) or not sometimes(draw)
+        run_out = RunOut(window=between(draw, 1, len(windows) - 1), counted=counted)
+        return replace(case, run_out=run_out, early_syncs=())
     return replace(case, interruptions=draw_interruptions(draw, space, case.places()))
 
 

@@ -30,6 +30,8 @@ from gradoracle.strategies.values import LAYOUTS, draw_filler, draw_shapes
 # The limit as a multiple of the norm: over, under, at and on both sides of the threshold.
 _LIMIT_RATIOS = (2.0, 0.5, 0.25, 0.8, 0.98, 1.0, 1.02, 1.25, 2.0**-8, 2.0**-12, 2.0**10)
 _BARELY_OVER = (0.998, 0.9999)
+# For a p whose powers would leave the range that suits squares.
+_MODEST_EXPONENTS = (0, 3, -3)
 # Past the blocks in which kernels sum, with a tail left over.
 _LONG_SHAPES = ((300,), (33, 35), (4099,))
 
@@ -40,6 +42,8 @@ def norm_clip_cases(draw: st.DrawFn, space: Space) -> NormClipCase:
     exponents: tuple[int, ...] = (0, 0, 3, -3, -8, -17, -20, -24)
     if space.dtype != "float16":
         exponents += (12, 24, 40, -13, -30, -40)
+    if other := space.choose(draw, "other_norm"):
+        norm_type, exponents = other, _MODEST_EXPONENTS
     gradients = _draw_gradients(draw, space, 2.0 ** pick(draw, exponents))
     norm = norm_of((gradient for gradient in gradients if gradient is not None), norm_type)
     return NormClipCase(
@@ -109,6 +113,8 @@ def clipped_step_cases(draw: st.DrawFn, space: Space, edited: bool = False) -> C
             exponents += (6, -11)  # The norm fits float16, and its square does not.
         # The scaled gradient must fit, and the weights must not vanish.
         scale = max(2.0 ** pick(draw, exponents) / loss_scale, 2.0**-11)
+    elif clip == "norm" and (other := space.choose(draw, "other_norm")):
+        norm_type, scale = other, 2.0 ** pick(draw, _MODEST_EXPONENTS)
     else:
         scale = 2.0 ** pick(draw, (0, 0, 0, 4, -4, 16, 36, -17, -21, -30))
     steps = draw_steps(draw, space, scale, loss_scale, pick(draw, (1, 1, 2, 3)))

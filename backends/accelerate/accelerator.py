@@ -27,9 +27,9 @@ def forget_state() -> None:
 
 
 def new_accelerator(
-    context: Context, *, find_unused: bool = False, deepspeed: Any = None, **arguments: Any
+    context: Context, *, ddp: Any = None, deepspeed: Any = None, **arguments: Any
 ) -> Any:
-    """`deepspeed` is a config for the DeepSpeed plugin."""
+    """`ddp` holds DDP's arguments, and `deepspeed` is a config for the DeepSpeed plugin."""
     forget_state()
     plugin = deepspeed and DeepSpeedPlugin(hf_ds_config=deepspeed, zero3_init_flag=False)
     accelerator = Accelerator(
@@ -38,7 +38,7 @@ def new_accelerator(
         deepspeed_plugin=plugin,
         kwargs_handlers=[
             InitProcessGroupKwargs(backend=torch.distributed.get_backend()),
-            DistributedDataParallelKwargs(find_unused_parameters=find_unused),
+            DistributedDataParallelKwargs(**ddp or {}),
         ],
         **arguments,
     )

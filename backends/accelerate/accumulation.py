@@ -7,19 +7,24 @@ from gradoracle.backends.accelerate.loader import (
     require_deepspeed,
 )
 from gradoracle.backends.accelerate.loops import AcceleratedLoop, ForwardsFirstLoop
-from gradoracle.backends.kit.loop import NO_SCALER, OWN_ACCUMULATION
+from gradoracle.backends.kit.loop import CALL_OPTIONS, NO_SCALER, OTHER_WORK, OWN_ACCUMULATION
 from gradoracle.cases import Only, Scalar, Variant
+from gradoracle.cases.accumulation import ACCUMULATE_OVER_LOADER
 from gradoracle.names import ZERO_STAGES
 
 _LIMITS = {
     **NO_SCALER,
     **OWN_ACCUMULATION,
-    "communication_dtype": Only((None,), "communication hooks are checked on torch's DDP"),
+    "communication_dtype": Only((None, "float16"), "DDP takes its bfloat16 hook only with NCCL"),
 }
 _LOADING: dict[str, tuple[Scalar, ...]] = {
     "dispatch_batches": (False, True),
     "data": ("ordered", "shuffled", "stream"),
+    "use_seedable_sampler": (False, True),
+    "adjust_scheduler": (True, True, False),
 }
+_SEVERAL_MODELS: dict[str, tuple[Scalar, ...]] = {"several_models": (False, False, True)}
+_OFFERS = tuple(ACCUMULATE_OVER_LOADER.extras)
 _PER_RANK = {"scheduler_steps": "one-per-rank"}
 
 VARIANTS = (
@@ -28,7 +33,9 @@ VARIANTS = (
         "accumulate",
         limits=_LIMITS,
         conventions=_PER_RANK,
-        options={"zero_in_place": (False, True)},
+        offers=OTHER_WORK,
+        options=CALL_OPTIONS
+        | dict.fromkeys(("zero_in_place", "gradient_as_bucket_view"), (False, True)),
     ),
     ForwardsFirstLoop.variant(
         "trigger-sync",
@@ -36,6 +43,7 @@ VARIANTS = (
         min_ranks=2,
         limits=_LIMITS | {"unused": Only(("never",), "DDP finds unused parameters in a forward")},
         conventions=_PER_RANK,
+        offers=("logging", "several_backwards"),
     ),
     Variant(
         name="accumulate",
@@ -43,7 +51,8 @@ VARIANTS = (
         run=accumulate_with_ddp,
         max_ranks=None,
         conventions=_PER_RANK,
-        options=_LOADING,
+        offers=_OFFERS,
+        options=_LOADING | _SEVERAL_MODELS,
         cost="medium",
     ),
     Variant(
@@ -52,7 +61,9 @@ VARIANTS = (
         run=accumulate_with_ddp,
         min_ranks=2,
         max_ranks=None,
-        options=_LOADING | {"split_batches": (True,)},
+        offers=_OFFERS,
+        options=_LOADING
+        | {"split_batches": (True,), "step_scheduler_with_optimizer": (True, False)},
         cost="medium",
     ),
     *(
@@ -66,6 +77,7 @@ VARIANTS = (
             unsupported={"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"},
             conventions=_PER_RANK,
             unobserved={"held": "the engine steps inside backward"},
+            offers=("evaluation", "idle_forward", "saving", "resuming"),
             options=_LOADING | ({"offload": (False, True)} if stage else {}),
             cost="heavy",
         )

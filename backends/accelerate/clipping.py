@@ -7,7 +7,11 @@ from gradoracle.backends.kit.loop import LOOP_OPTIONS, NO_SCALER, NO_SKIPPING
 
 VARIANTS = (
     AcceleratedLoop.variant(
-        "accelerator", "clipped_steps", limits=NO_SCALER | NO_SKIPPING, options=LOOP_OPTIONS
+        "accelerator",
+        "clipped_steps",
+        limits=NO_SCALER | NO_SKIPPING,
+        offers=("other_norm",),
+        options=LOOP_OPTIONS,
     ),
     *plugin_variants("clipped_steps"),
     *NETWORK_VARIANTS,

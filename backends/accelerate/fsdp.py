@@ -26,6 +26,7 @@ from gradoracle.backends.kit.loop import (
     LOOP_OPTIONS,
     NO_SCALER,
     NO_SKIPPING,
+    OTHER_WORK,
     OWN_ACCUMULATION,
     Loop,
 )
@@ -44,7 +45,12 @@ _OPTIONS: dict[int, dict[str, tuple[Scalar, ...]]] = {
         **LOOP_OPTIONS,
     },
 }
-_FLAT_FIELDS = ("sharding_strategy", "use_orig_params", "forward_prefetch", "backward_prefetch")
+_OFFERS = {
+    # Its checkpoint moves gathered weights to the CPU and frees the device's: here the same ones.
+    1: tuple(extra for extra in OTHER_WORK if extra not in ("saving", "resuming")),
+    2: (*OTHER_WORK, "several_backwards"),
+}
+_FLAT_FIELDS = ("sharding_strategy", "use_orig_params", "backward_prefetch")
 _HAS_VERSION_2 = any(f.name == "fsdp_version" for f in fields(FullyShardedDataParallelPlugin))
 _CLIPS_VERSION_2_BY_VALUE = "is_fsdp2" in getsource(accelerate.Accelerator.clip_grad_value_)
 
@@ -78,11 +84,18 @@ class PluginLoop(AcceleratedLoop):
             self.optimizer, self.scheduler = self.accelerator.prepare(optimizer, scheduler)
             sharded = isinstance(self.model, FullyShardedDataParallel)
         else:
-            prepared = self.accelerator.prepare(self.probe, self.optimizer, self.scheduler)
-            self.model, self.optimizer, self.scheduler = prepared
+            self.prepare()
             sharded = all(hasattr(weight, "full_tensor") for weight in self.probe.weights)
         if not sharded or self.accelerator.num_processes != context.world_size:
             raise RuntimeError("Accelerate did not shard the model over these ranks")
+
+    def fresh(self) -> Loop:
+        return PluginLoop(self.case, self.context, 1 if self._flat else 2)  # type: ignore[arg-type]
+
+    def forward_alone(self, inputs: Any) -> None:
+        mixed = self._flat and self.case.dtype != "float32"
+        with flat_shards.lone_forward(self.case, mixed_precision=mixed):
+            super().forward_alone(inputs)
 
     def weights(self) -> list[Any]:
         if self._flat:
@@ -98,6 +111,7 @@ class PluginLoop(AcceleratedLoop):
         if self._flat:
             each = flat_shards.wraps_each_module(self.case)
             own = {name: options.get(name) for name in _FLAT_FIELDS}
+            own["forward_prefetch"] = flat_shards.prefetches_forward(self.case)
         else:
             own = {"fsdp_version": 2, "reshard_after_forward": options.get("reshard_after_forward")}
         return FullyShardedDataParallelPlugin(
@@ -169,6 +183,7 @@ def plugin_variants(operation: str) -> Iterator[Variant]:
                 dtypes=dtypes,
                 unsupported=unsupported,
                 limits=limits,
+                offers=_OFFERS[version] if operation == "accumulate" else ("other_norm",),
                 unobserved=flat_shards.FLAT_UNOBSERVED if version == 1 else unobserved,
                 conventions=conventions,
                 options=options,

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import DDPCommunicationHookType
 
 from gradoracle.backends import Context
 from gradoracle.backends.accelerate.accelerator import (
@@ -13,26 +15,54 @@ from gradoracle.backends.accelerate.accelerator import (
     install_scaler,
     new_accelerator,
 )
-from gradoracle.backends.kit.loop import Loop
+from gradoracle.backends.kit.loop import Loop, skipping_together
 from gradoracle.backends.kit.probe import Inputs
+from gradoracle.backends.kit.window import as_one, members
 from gradoracle.cases.network_steps import AnyStepsCase
+
+_HOOKS = {None: DDPCommunicationHookType.NO, "float16": DDPCommunicationHookType.FP16}
 
 
 class AcceleratedLoop(Loop):
     def __init__(self, case: AnyStepsCase, context: Context) -> None:
-        super().__init__(case, context)
+        super().__init__(skipping_together(case), context)
+        # On one rank nothing travels, and no_sync would not keep a hook from rounding.
+        sent_as = getattr(case, "communication_dtype", None) if context.world_size > 1 else None
         self.accelerator = new_accelerator(
             context,
-            find_unused="unused-parameter" in case.traits,
+            ddp={
+                "find_unused_parameters": "unused-parameter" in case.traits,
+                "gradient_as_bucket_view": bool(case.options.get("gradient_as_bucket_view")),
+                "comm_hook": _HOOKS[sent_as],
+            },
             gradient_accumulation_steps=case.microbatches,
             mixed_precision=PRECISIONS[case.dtype] if case.autocast else None,
         )
         scales = case.autocast and case.dtype == "float16"
         self.notes = [install_scaler(self.accelerator, case)] if scales else []
-        self.model, self.optimizer, self.scheduler = self.accelerator.prepare(
-            self.model, self.optimizer, self.scheduler
-        )
+        self.prepare()
         confirm_distributed(self.model, context)
+
+    def prepare(self) -> None:
+        optimizers, schedulers = members(self.optimizer), members(self.scheduler)
+        self.model, *others = self.accelerator.prepare(self.model, *optimizers, *schedulers)
+        self.optimizer = as_one(others[: len(optimizers)])
+        self.scheduler = as_one(others[len(optimizers) :])
+
+    def set_microbatches(self, count: int) -> None:
+        super().set_microbatches(count)
+        self.accelerator.gradient_accumulation_steps = count
+
+    def save(self, folder: Path) -> None:
+        self.accelerator.save_state(str(folder))
+
+    def load(self, folder: Path) -> None:
+        self.accelerator.load_state(str(folder))
+
+    def unscale(self) -> None:
+        # Its functions that clip unscale by themselves, and a second time is an error.
+        if getattr(self.case, "clip", None) == "none":
+            self.accelerator.unscale_gradients()
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
         return nullcontext() if sync else self.accelerator.no_sync(self.model)
@@ -66,5 +96,8 @@ class ForwardsFirstLoop(AcceleratedLoop):
             self._losses = [self.model(each) for each in inputs]
 
     def run_microbatch(self, position: int, sync: bool) -> None:
+        *earlier, last = self.case.shares  # type: ignore[union-attr]
+        for share in earlier:
+            self.backward_of_share(self._losses[position], share, retain_graph=True)
         with self.accelerator.trigger_sync_in_backward(self.model) if sync else nullcontext():
-            self.backward(self._losses[position])
+            self.backward_of_share(self._losses[position], last, retain_graph=False)

@@ -39,6 +39,6 @@ NETWORK_VARIANTS = tuple(
         _network_steps,
         {},
         unobserved={"gradient": "Accelerate unscales as it clips or steps"},
-        options={"zero_in_place": (False, True)},
+        options={"zero_in_place": (False, True), "several_optimizers": (False, False, True)},
     )
 )

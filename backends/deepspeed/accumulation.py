@@ -1,71 +1,141 @@
 """The engine's accumulation, in each of the ways that a loop can mark the end of a window."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from gradoracle.backends import Context
-from gradoracle.backends.deepspeed.engine import CONFIG_DTYPES, deepspeed, notes
+from gradoracle.backends.deepspeed.engine import CONFIG_DTYPES, deepspeed, notes, running_engine
 from gradoracle.backends.deepspeed.options import Options
-from gradoracle.backends.deepspeed.steps import (
-    DTYPE_GROUPS,
-    probe_session,
-    step_config,
-    step_variant,
-)
-from gradoracle.backends.kit.probe import inputs_of, observed
+from gradoracle.backends.deepspeed.steps import DTYPE_GROUPS, Session, step_config, step_variant
+from gradoracle.backends.kit.loop import OTHER_WORK, Loop
 from gradoracle.backends.kit.releases import require
 from gradoracle.cases import Observation, Only, Variant
 from gradoracle.cases.accumulation import AccumulationCase
+from gradoracle.cases.window import RARELY
 from gradoracle.names import ZERO_STAGES
 
 _ENGINE = deepspeed.DeepSpeedEngine
 _CAN_SUM = hasattr(deepspeed.runtime.constants, "GRADIENT_ALLREDUCE_OP")
-_COUNTED = ("counted", "tensor_backward")
+_COUNTED = ("counted", "tensor_backward", "bare_backward")
+
+
+class _EngineLoop(Loop):
+    sees_local = False
+
+    def __init__(self, case: AccumulationCase, context: Context, engines: ExitStack) -> None:
+        super().__init__(case, context)
+        self._engines, self._style = engines, _style(case, context)
+        config = _config(case, context, self._style)
+        scheduler = self.scheduler if case.scheduled else None
+        engine = running_engine(self.probe, self.optimizer, config, lr_scheduler=scheduler)
+        self.model = engines.enter_context(engine)
+        self.optimizer = self.model.optimizer
+        self.session = Session(self.model, self.probe)
+        self._block, self._shapes = ExitStack(), case.shapes
+        self._marks = self._style in ("marked", "no_sync")
+        # Each backward at a boundary reduces. Then these two need the boundary to be marked.
+        reduces_once = case.sum_over_ranks or (context.zero_stage == 1 and case.accumulation_dtype)
+        self._marks |= bool(reduces_once) and self._style in _COUNTED and len(case.shares) > 1
+        self._ends_window = False
+
+    def fresh(self) -> Loop:
+        self._engines.close()
+        return _EngineLoop(self.case, self.context, self._engines)  # type: ignore[arg-type]
+
+    def set_microbatches(self, count: int) -> None:
+        super().set_microbatches(count)
+        self.model.set_train_batch_size(count * self.context.world_size)
+
+    def begin_window(self, inputs: Sequence[Any]) -> None:
+        super().begin_window(inputs)
+        # The engine counts to K, so it must be told where a short window ends.
+        self._marks |= len(inputs) < self.microbatches and self._style in _COUNTED
+        if self._style == "coalesced":
+            self._block.enter_context(self.model.coalesce_grad_reduction())
+        elif self._style == "no_sync":
+            self._block.enter_context(self.model.no_sync())
+
+    def syncing(self, sync: bool) -> Any:
+        if sync and self._style == "no_sync":
+            self._block.close()
+        if self._marks and not self._ends_window:
+            self.model.set_gradient_accumulation_boundary(sync)
+        return super().syncing(sync)
+
+    def run_microbatch(self, position: int, sync: bool) -> None:
+        super().run_microbatch(position, sync)
+        self._ends_window = sync
+        if sync and self._style == "coalesced":
+            self._block.close()
+            self.model.set_gradient_accumulation_boundary(True)
+
+    def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
+        if self._style == "tensor_backward":
+            self.model.scale(loss).backward(**arguments)
+        elif self._style == "bare_backward":
+            torch.autograd.backward(loss, **arguments)
+        elif self.case.options.get("scale_wrt_gas", True):
+            self.model.backward(loss, **arguments)
+        else:
+            self.model.backward(loss / self.microbatches, scale_wrt_gas=False, **arguments)
+
+    def end_microbatch(self, last: bool) -> None:
+        self._ends_window = False
+        counted = self._style in _COUNTED
+        self.has_updated = self.model.is_gradient_accumulation_boundary() if counted else last
+        if last or counted:
+            self.model.step()
+        if self.has_updated and (owner := self.case.options.get("zero_grad")):
+            (self.model if owner == "engine" else self.optimizer).zero_grad()
+        if self.has_updated and self.case.options.get("empty_partition_cache"):
+            self.model.empty_partition_cache()
+
+    def weights(self) -> list[Any]:
+        return self.session.weights()
+
+    def gradients(self) -> list[Any]:
+        """The getters are valid at the end of a window only, as the engine sees it. Else zeros."""
+        if not (self._ends_window and self.model.is_gradient_accumulation_boundary()):
+            return [torch.zeros(shape) for shape in self._shapes]
+        return self.session.full_gradients()
+
+    def log_gradients(self) -> None:
+        super().log_gradients()
+        self.gradients()
+        self.model.get_global_grad_norm()
+        for weight in self.probe.weights:
+            deepspeed.utils.safe_get_full_fp32_param(weight)
+
+    def save(self, folder: Path) -> None:
+        self.model.save_checkpoint(str(folder))
+
+    def load(self, folder: Path) -> None:
+        self.model.load_checkpoint(str(folder))
 
 
 def accumulate(case: AccumulationCase, context: Context) -> Observation:
-    style = _style(case, context)
-    outputs: dict[str, Any] = {}
-    config = _config(case, context, style)
-    with probe_session(case, context, config, scheduled=case.scheduled) as session:
-        engine, witnesses = session.engine, session.owners()
-        for step, window in enumerate(case.windows):
-            # The engine counts to K, so it must be told where a short window ends.
-            marked = style in ("marked", "no_sync") or (
-                len(window) < case.microbatches and style in _COUNTED
-            )
-            block = ExitStack()
-            if style == "coalesced":
-                block.enter_context(engine.coalesce_grad_reduction())
-            elif style == "no_sync":
-                block.enter_context(engine.no_sync())
-            for position, microbatch in enumerate(window):
-                place, last = f"step{step}/micro{position}", position == len(window) - 1
-                if last and style == "no_sync":
-                    block.close()
-                if marked:
-                    engine.set_gradient_accumulation_boundary(last)
-                loss = engine(inputs_of(microbatch, case, context))
-                if style == "tensor_backward":
-                    engine.scale(loss).backward()
-                else:
-                    engine.backward(loss)
-                if last and style == "coalesced":
-                    block.close()
-                    engine.set_gradient_accumulation_boundary(True)
-                if last and case.inspect:
-                    outputs |= observed(f"synced/{place}", session.full_gradients())
-                if last or style in _COUNTED:
-                    engine.step()
-                outputs |= observed(f"weight/{place}", session.weights())
-                outputs[f"lr/{place}"] = engine.get_lr()[0]
-    return Observation(outputs, witnesses, notes(case.dtype))
+    if case.one_forward and context.zero_stage:
+        # These forms of deepspeed-second-backward-on-one-graph have no model. See docs/calls.md.
+        loop_style = case.options.get("loop")
+        plain = {"offload": False, "loop": "counted" if loop_style in _COUNTED else loop_style}
+        case = replace(case, options={**case.options, **plain})
+    with ExitStack() as engines:
+        loop = _EngineLoop(case, context, engines)
+        witnesses = loop.session.owners()
+        return Observation(loop.accumulate(case), witnesses, notes(case.dtype))
 
 
 def _style(case: AccumulationCase, context: Context) -> str:
     """The case's loop, or marked boundaries where DeepSpeed documents that it cannot be used."""
     style, options = str(case.options.get("loop", "counted")), case.options
     require(style in _loop_styles(context.zero_stage or 0), f"{style} loop")
+    if style == "bare_backward" and case.dtype == "float16":
+        return "tensor_backward"  # The loss must be scaled.
     first_stage = context.zero_stage == 1
     if style == "unmanaged" and (case.inspect or (first_stage and options.get("overlap_comm"))):
         return "marked"  # It reduces inside the step, too late to be read or to overlap.
@@ -95,6 +165,7 @@ def _loop_styles(stage: int) -> tuple[str, ...]:
         "marked": True,
         "no_sync": stage < 2 and hasattr(_ENGINE, "no_sync"),
         "tensor_backward": stage > 0 and hasattr(_ENGINE, "scale"),
+        "bare_backward": stage > 0 and hasattr(_ENGINE, "scale"),
         "unmanaged": hasattr(_ENGINE, "managed_gradient_accumulation"),
         "coalesced": stage > 0 and hasattr(_ENGINE, "coalesce_grad_reduction"),
     }
@@ -110,8 +181,17 @@ def _variant(stage: int, dtypes: tuple[str, ...]) -> Variant:
         reason = "this stage or release has no gradient_allreduce_op"
         limits["sum_over_ranks"] = Only((False,), reason)
     unobserved = {"local": "the engine's getters are valid at the end of a window only"}
-    options: Options = {"loop": _loop_styles(stage)}
-    return step_variant("accumulate", accumulate, stage, dtypes, limits, unobserved, options)
+    options: Options = {
+        "loop": _loop_styles(stage),
+        "scale_wrt_gas": (True, True, False),
+        "zero_grad": (None, None, None, "engine", "optimizer"),
+    }
+    if stage == 3:
+        options["empty_partition_cache"] = RARELY
+    offers = (*OTHER_WORK, "several_backwards")
+    return step_variant(
+        "accumulate", accumulate, stage, dtypes, limits, unobserved, options, offers
+    )
 
 
 VARIANTS = tuple(_variant(stage, dtypes) for stage in ZERO_STAGES for dtypes in DTYPE_GROUPS)

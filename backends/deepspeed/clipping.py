@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from gradoracle.backends import Context
 from gradoracle.backends.deepspeed.engine import deepspeed, notes, run_window
+from gradoracle.backends.deepspeed.helpers import HELPERS_VARIANT
 from gradoracle.backends.deepspeed.mesh.variants import MESH_VARIANTS
 from gradoracle.backends.deepspeed.network import NETWORK_VARIANTS
 from gradoracle.backends.deepspeed.options import Options
@@ -40,7 +41,7 @@ def clipped_steps(case: ClippedStepsCase, context: Context) -> Observation:
             if case.inspect:
                 outputs |= observed(f"gradient/step{step}", gradients())
             if case.edit:
-                _apply(case.edit, session, local)
+                _apply(case.edit, session, local, bool(case.options.get("vectorized")))
                 if case.inspect:
                     outputs |= observed(f"edited/step{step}", gradients())
             skipped_before = engine.skipped_steps
@@ -50,18 +51,21 @@ def clipped_steps(case: ClippedStepsCase, context: Context) -> Observation:
     return Observation(outputs, witnesses, notes(case.dtype))
 
 
-def _apply(edit: Edit, session: Session, local: bool) -> None:
+def _apply(edit: Edit, session: Session, local: bool, vectorized: bool) -> None:
     utils = deepspeed.utils
     get = utils.safe_get_local_grad if local else utils.safe_get_full_grad
     put = utils.safe_set_local_grad if local else utils.safe_set_full_grad
     bound = edit.amount * session.loss_scale
-    for index in edit.parameters:
-        weight = session.probe.weights[index]
-        gradient = get(weight)
-        put(
-            weight,
-            gradient.clamp(-bound, bound) if edit.kind == "clamp" else gradient * edit.amount,
-        )
+
+    def edited(gradient: torch.Tensor, weight: object = None) -> torch.Tensor:
+        return gradient.clamp(-bound, bound) if edit.kind == "clamp" else gradient * edit.amount
+
+    weights = [session.probe.weights[index] for index in edit.parameters]
+    if vectorized:
+        utils.safe_update_full_grad_vectorized(weights, edited)
+    else:
+        for weight in weights:
+            put(weight, edited(get(weight)))
 
 
 def _gather_shards(session: Session, case: ClippedStepsCase) -> list[torch.Tensor | None]:
@@ -81,6 +85,8 @@ def _variant(operation: str, stage: int, dtypes: tuple[str, ...]) -> Variant:
     }
     unobserved = {"grad": "the engine clips inside its step"}
     options: Options = {"access": ("full", "local")} if stage == 3 else {}
+    if operation == "edited_steps" and hasattr(deepspeed.utils, "safe_update_full_grad_vectorized"):
+        options["vectorized"] = (False, False, True)
     if stage == 0 and "float32" in dtypes:
         limits["non_finite"] = Only((None,), "stage 0 in float32 checks for no overflow")
         unobserved["norm"] = "stage 0 in float32 reports no norm"
@@ -90,12 +96,13 @@ def _variant(operation: str, stage: int, dtypes: tuple[str, ...]) -> Variant:
 
 
 VARIANTS = (
-    tuple(
+    *(
         _variant(operation, stage, dtypes)
         for stage in ZERO_STAGES
         for dtypes in DTYPE_GROUPS
         for operation in ("clipped_steps", "edited_steps")
-    )
-    + NETWORK_VARIANTS
-    + MESH_VARIANTS
+    ),
+    *NETWORK_VARIANTS,
+    HELPERS_VARIANT,
+    *MESH_VARIANTS,
 )

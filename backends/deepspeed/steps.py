@@ -35,6 +35,7 @@ def step_variant(
     limits: Mapping[str, Only],
     unobserved: Mapping[str, str],
     options: Options,
+    offers: tuple[str, ...] = (),
 ) -> Variant:
     """A variant on the probe model, with the limits and options that all of them have."""
     common = {"unused": Only(("never", "on-all-ranks"), "all ranks must use the same parameters")}
@@ -49,6 +50,7 @@ def step_variant(
         dtypes=dtypes,
         unsupported=NO_FLOAT64,
         limits={**common, **limits},
+        offers=offers,
         unobserved=unobserved,
         options={**config_options(stage), "frozen_parameter": (False, False, True), **options},
         cost="medium",

@@ -1,5 +1,6 @@
 """The probe under FSDP 1, which flattens the parameters of each wrapped module into one."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,21 @@ def wraps_each_module(case: AnyStepsCase) -> bool:
     options = case.options
     unlike = len(case.learning_rates) > 1 or options.get("frozen_parameter")
     return bool(options.get("shard_each_module") or (unlike and not options.get("use_orig_params")))
+
+
+def prefetches_forward(case: AnyStepsCase) -> bool:
+    """FSDP 1 documents this for models that run the same modules in every pass."""
+    return bool(case.options.get("forward_prefetch")) and "unused-parameter" not in case.traits
+
+
+def lone_forward(case: AnyStepsCase, *, mixed_precision: bool) -> AbstractContextManager[object]:
+    """The context for a forward that gets no backward.
+
+    torch-fsdp1-idle-forward-misses-sync has a model for plain steps only, so other cases take
+    its workaround. See docs/calls.md.
+    """
+    plain = not case.traits & {"accumulation", "unused-parameter"}
+    return torch.no_grad() if mixed_precision and not plain else nullcontext()
 
 
 def node_size(case: AnyStepsCase) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from gradoracle.backends.kit.probe import (
     scheduler_for,
     sgd_or_several,
 )
+from gradoracle.backends.kit.tensors import snapshot
 from gradoracle.backends.kit.window import evaluating, other_inputs, shared_folder, wait_for_ranks
 from gradoracle.backends.protocol import Context
 from gradoracle.cases import Case, Only, Scalar, Variant
 from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.clipping import ClippedStepsCase
 from gradoracle.cases.network_steps import AnyStepsCase, NetworkStepsCase
-from gradoracle.cases.window import Work
+from gradoracle.cases.window import WORK, Work
 
 NO_SCALER = {"loss_scale": Only((1.0,), "no loss scaler is in use")}
 NO_SKIPPING = {"non_finite": Only((None,), "only a loss scaler skips steps")}
@@ -36,6 +38,15 @@ LOOP_OPTIONS: dict[str, tuple[Scalar, ...]] = {
     "zero_in_place": (False, True),
     "frozen_parameter": (False, False, True),
 }
+ZEROING_OPTIONS: dict[str, tuple[Scalar, ...]] = {
+    "zero_grad": ("optimizer", "optimizer", "model", "after-forward")
+}
+CALL_OPTIONS: dict[str, tuple[Scalar, ...]] = ZEROING_OPTIONS | {
+    "several_optimizers": (False, False, True),
+    "backward_argument": (None, None, "gradient", "inputs"),
+}
+OTHER_WORK = (*WORK, "count_change", "physical_batches")
+"""The extras of `accumulate` that any loop can offer once it has `save` and `load`."""
 
 
 def scaler_settings(case: AnyStepsCase) -> dict[str, Any]:
@@ -49,6 +60,12 @@ def scaler_settings(case: AnyStepsCase) -> dict[str, Any]:
     }
 
 
+def skipping_together(case: AnyStepsCase) -> AnyStepsCase:
+    """With one optimizer if a step overflows. Several would each skip for themselves."""
+    one = {**case.options, "several_optimizers": False}
+    return replace(case, options=one) if "non-finite" in case.traits else case
+
+
 def foreach(case: Case) -> Any:
     return case.options.get("foreach")
 
@@ -56,6 +73,8 @@ def foreach(case: Case) -> Any:
 class Loop:
     sees_local = True
     """Whether a gradient can be read before it is synced."""
+    has_updated = True
+    """False if the library saw no end of the window. A script would not resume from there."""
 
     def __init__(self, case: AnyStepsCase, context: Context, probe: Probe | None = None) -> None:
         self.case = case
@@ -64,6 +83,7 @@ class Loop:
         self.model: Any = self.probe
         self.optimizer: Any = sgd_or_several(self.probe, case)
         self.microbatches = case.microbatches
+        self._zeroing = case.options.get("zero_grad", "optimizer")
         self.scheduler = scheduler_for(self.optimizer, getattr(case, "scheduled", False))
 
     @classmethod
@@ -81,7 +101,17 @@ class Loop:
         return nullcontext()
 
     def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
-        torch.autograd.backward(loss / self.microbatches, **arguments)
+        (loss / self.microbatches).backward(**arguments)
+
+    def backward_of_share(self, loss: torch.Tensor, share: float, *, retain_graph: bool) -> None:
+        arguments: dict[str, Any] = {"retain_graph": True} if retain_graph else {}
+        match self.case.options.get("backward_argument"):
+            case "gradient":
+                # Twice the gradient of half the loss, so that it shows if the argument is lost.
+                share, arguments["gradient"] = share / 2, torch.full_like(loss, 2.0)
+            case "inputs":
+                arguments["inputs"] = [p for p in self.model.parameters() if p.requires_grad]
+        self.backward(loss if share == 1 else loss * share, **arguments)
 
     def set_microbatches(self, count: int) -> None:
         self.microbatches = count
@@ -97,12 +127,20 @@ class Loop:
             with self.syncing(sync and last):
                 if loss is None or not one_forward:
                     loss = self.forward(self._inputs[position])
-                keep = {"retain_graph": True} if one_forward and not last else {}
-                self.backward(loss if share == 1 else loss * share, **keep)
+                if (position, part) == (0, 1) and self._zeroing == "after-forward":
+                    self._zero_grad(self.optimizer)
+                self.backward_of_share(loss, share, retain_graph=one_forward and not last)
 
     def forward(self, inputs: Any) -> Any:
         with self.casting():
             return self.model(inputs)
+
+    def forward_alone(self, inputs: Any) -> None:
+        self.forward(inputs)
+        # FSDP2 leaves gathered weights in the module until a backward, and documents this call.
+        for module in self.probe.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()
 
     def end_microbatch(self, last: bool) -> None:
         if last:
@@ -143,15 +181,23 @@ class Loop:
         """Read what a logger would."""
         for parameter in self.model.parameters():
             if parameter.grad is not None:
-                parameter.grad.norm().item()
+                snapshot(parameter.grad.norm())
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint. A loop that offers `saving` or `resuming` has this."""
         raise TypeError(f"{type(self).__name__} cannot save")
 
-    def loaded(self, folder: Path) -> "Loop":
-        """A loop of fresh objects that has read the checkpoint."""
+    def load(self, folder: Path) -> None:
         raise TypeError(f"{type(self).__name__} cannot load")
+
+    def loaded(self, folder: Path) -> "Loop":
+        loop = self.fresh()
+        loop.load(folder)
+        return loop
+
+    def fresh(self) -> "Loop":
+        """The same loop of new objects, as a restarted script would build it."""
+        return type(self)(self.case, self.context)
 
     def clipped_steps(self, case: ClippedStepsCase) -> dict[str, Any]:
         outputs: dict[str, Any] = {}
@@ -213,17 +259,18 @@ class Loop:
             inputs = other_inputs(case.shapes, case.dtype, self.context)
             if kind == "evaluation":
                 with evaluating(loop.model):
-                    loop.forward(inputs)
+                    loop.forward_alone(inputs)
             elif kind == "idle_forward":
                 with loop.syncing(False):
-                    loop.forward(inputs)
+                    loop.forward_alone(inputs)
             elif kind == "logging":
                 loop.log_gradients()
             else:
                 with shared_folder(self.context) as folder:
                     loop.save(folder)
                     wait_for_ranks(self.context)
-                    loop = loop.loaded(folder) if kind == "resuming" else loop
+                    if kind == "resuming" and loop.has_updated:
+                        loop = loop.loaded(folder)
         return loop
 
     def _clip(self, case: ClippedStepsCase | NetworkStepsCase, step: int) -> dict[str, Any]:
@@ -234,7 +281,11 @@ class Loop:
         return {}
 
     def _clear(self) -> None:
-        self.optimizer.zero_grad(set_to_none=not self.case.options.get("zero_in_place"))
+        if self._zeroing != "after-forward":
+            self._zero_grad(self.model if self._zeroing == "model" else self.optimizer)
+
+    def _zero_grad(self, owner: Any) -> None:
+        owner.zero_grad(set_to_none=not self.case.options.get("zero_in_place"))
 
     def _gradients(self, prefix: str) -> dict[str, Any]:
         return observed(prefix, self.gradients())

@@ -49,4 +49,5 @@ def snapshot(value: Any) -> NDArray[Any] | None:
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.float().numpy().astype(ml_dtypes.bfloat16)
-    return tensor.numpy().copy()
+    # Copied first: NumPy's view would pin the storage, which a sharding wrapper must resize.
+    return tensor.clone(memory_format=torch.contiguous_format).numpy()

@@ -13,25 +13,35 @@ from gradoracle.backends.kit.flat_shards import (
     FLAT_OPTIONS,
     FLAT_UNOBSERVED,
     flat_sgd,
+    lone_forward,
     node_size,
+    prefetches_forward,
     whole_weights,
     wraps_each_module,
 )
-from gradoracle.backends.kit.loop import NO_SCALER, NO_SKIPPING, OWN_ACCUMULATION, Loop
+from gradoracle.backends.kit.loop import (
+    NO_SCALER,
+    NO_SKIPPING,
+    OTHER_WORK,
+    OWN_ACCUMULATION,
+    ZEROING_OPTIONS,
+)
 from gradoracle.backends.kit.probe import probe_for, scheduler_for
 from gradoracle.backends.kit.tensors import torch_dtype
+from gradoracle.backends.torch.checkpoints import RankByRank
 from gradoracle.backends.torch.loops import FSDP_LIMITS
 from gradoracle.cases import Variant
 from gradoracle.cases.training import StepsCase
 
 
-class Fsdp1Loop(Loop):
+class Fsdp1Loop(RankByRank):
     def __init__(self, case: StepsCase, context: Context) -> None:
         options = case.options
         reduce_dtype = getattr(case, "communication_dtype", None)
         master = (options.get("float32_master") or reduce_dtype) and case.dtype != "float64"
         probe = probe_for(case, context, "float32" if master else case.dtype)
         super().__init__(case, context, probe)
+        self._mixed = bool(master) and case.dtype != "float32"
         strategy = str(options.get("sharding_strategy", "FULL_SHARD"))
         prefetch = options.get("backward_prefetch")
         each = fsdp.wrap.ModuleWrapPolicy({type(probe.terms[0])})
@@ -47,7 +57,7 @@ class Fsdp1Loop(Loop):
                 reduce_dtype=reduce_dtype and torch_dtype(reduce_dtype),
             ),
             use_orig_params=bool(options.get("use_orig_params")),
-            forward_prefetch=bool(options.get("forward_prefetch")),
+            forward_prefetch=prefetches_forward(case),
             backward_prefetch=fsdp.BackwardPrefetch[str(prefetch)] if prefetch else None,
             device_id=device,
         )
@@ -56,6 +66,10 @@ class Fsdp1Loop(Loop):
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
         return nullcontext() if sync else self.model.no_sync()
+
+    def forward_alone(self, inputs: Any) -> None:
+        with lone_forward(self.case, mixed_precision=self._mixed):
+            super().forward_alone(inputs)
 
     def clip_by_norm(self, limit: float, norm_type: float) -> Any:
         return self.model.clip_grad_norm_(limit, norm_type)
@@ -72,7 +86,7 @@ def _nodes(device: str, ranks: int, size: int) -> DeviceMesh:
     return init_device_mesh(device, (ranks // size, size), mesh_dim_names=("node", "shard"))
 
 
-def _variant(operation: str, limits: dict[str, Any]) -> Variant:
+def _variant(operation: str, limits: dict[str, Any], **facts: Any) -> Variant:
     return Variant(
         name="fsdp1",
         operation=operation,
@@ -81,10 +95,16 @@ def _variant(operation: str, limits: dict[str, Any]) -> Variant:
         max_ranks=None,
         limits=NO_SCALER | FSDP_LIMITS | limits,
         unobserved=FLAT_UNOBSERVED,
-        options=FLAT_OPTIONS | {"float32_master": (False, True)},
+        options=FLAT_OPTIONS | {"float32_master": (False, True)} | facts.pop("options", {}),
         cost="heavy",
+        **facts,
     )
 
 
-FSDP1_ACCUMULATION = _variant("accumulate", OWN_ACCUMULATION)
-FSDP1_CLIPPING = _variant("clipped_steps", NO_SKIPPING)
+FSDP1_ACCUMULATION = _variant(
+    "accumulate",
+    OWN_ACCUMULATION,
+    offers=OTHER_WORK,
+    options=ZEROING_OPTIONS,
+)
+FSDP1_CLIPPING = _variant("clipped_steps", NO_SKIPPING, offers=("other_norm",))

@@ -1,21 +1,33 @@
 """Training loops under DDP, GradScaler and FSDP2."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.nn.parallel import DistributedDataParallel
 
 from gradoracle.backends import Context
-from gradoracle.backends.kit.loop import LOOP_OPTIONS, Loop, scaler_settings
-from gradoracle.backends.kit.probe import probe_for
+from gradoracle.backends.kit.loop import (
+    LOOP_OPTIONS,
+    ZEROING_OPTIONS,
+    Loop,
+    scaler_settings,
+    skipping_together,
+)
+from gradoracle.backends.kit.probe import observed, probe_for, scheduler_for
 from gradoracle.backends.kit.tensors import torch_dtype
-from gradoracle.cases import Only
+from gradoracle.backends.kit.window import as_one, members
+from gradoracle.backends.torch import ddp
+from gradoracle.backends.torch.checkpoints import Replicated, Sharded
+from gradoracle.cases import Only, Scalar
+from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.network_steps import AnyStepsCase
+from gradoracle.cases.window import RARELY
 
 # FSDP2 was a prototype, under another name, before torch 2.6.
 fsdp2: Any = import_module("torch.distributed.fsdp")
@@ -26,6 +38,8 @@ FSDP_CAN_SUM = hasattr(fsdp2.FSDPModule, "set_force_sum_reduction_for_comms")
 FSDP_UNSUPPORTED = (
     {} if hasattr(torch.cpu.Stream, "wait_event") else {"cpu": "this release has no FSDP2 on a CPU"}
 )
+# Setters, each with the value that is not its default. The probe's backward reads no weight.
+_SWITCHES = {"set_unshard_in_backward": False, "set_reduce_scatter_unused_params": True}
 DDP_OPTIONS = LOOP_OPTIONS | {
     "tiny_buckets": (False, True),
     "gradient_as_bucket_view": (False, True),
@@ -37,42 +51,46 @@ FSDP_OPTIONS = LOOP_OPTIONS | {
     "float32_master": (False, True),
     "hybrid_shard": (False, False, True),
 }
+FSDP_CALL_OPTIONS: dict[str, tuple[Scalar, ...]] = {
+    **ZEROING_OPTIONS,
+    "several_optimizers": (False, False, True),
+    "defers": ("sync", "sync", "sync", "all-reduce", "reshard", "waiting"),
+    "prefetch": RARELY,
+    **{name: RARELY for name in _SWITCHES if hasattr(fsdp2.FSDPModule, name)},
+}
 FSDP_LIMITS = {
     "unused": Only(("never", "on-all-ranks"), "every rank must run the same sharded modules")
 }
 
 
-class DdpLoop(Loop):
+class DdpLoop(Replicated):
     def __init__(self, case: AnyStepsCase, context: Context) -> None:
         super().__init__(case, context)
-        options = case.options
-        self.model = DistributedDataParallel(
-            self.probe,
-            bucket_cap_mb=2**-16 if options.get("tiny_buckets") else None,
-            gradient_as_bucket_view=bool(options.get("gradient_as_bucket_view")),
-            find_unused_parameters=bool(options.get("find_unused_parameters"))
-            or "unused-parameter" in case.traits,
-        )
-        match getattr(case, "communication_dtype", None):
-            case "float16":
-                self.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-            case "bfloat16":
-                self.model.register_comm_hook(None, _compress_to_bfloat16)
+        self.model = ddp.wrapped(self.probe, case)
+        # A rank that has run out would update its shard without the scheduler's latest rate.
+        if (form := case.options.get("zero_redundancy")) and "uneven-inputs" not in case.traits:
+            self.optimizer = as_one(ddp.sharded_optimizer(o, form) for o in members(self.optimizer))
+            self.scheduler = scheduler_for(self.optimizer, getattr(case, "scheduled", False))
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
         return nullcontext() if sync else self.model.no_sync()
 
-
-def _compress_to_bfloat16(state, bucket):  # type: ignore[no-untyped-def]
-    # DDP checks a hook's annotations, and by its name refuses this one unless NCCL is present.
-    return default_hooks.bf16_compress_hook(state, bucket)
+    def accumulate(self, case: AccumulationCase) -> dict[str, Any]:
+        if not (run_out := case.run_out):
+            return super().accumulate(case)
+        final = "weight/step{}/micro{}".format(*case.places()[-1][-1])
+        if self.context.rank == case.world_size - 1:
+            case = replace(case, windows=case.windows[: run_out.window], run_out=None)
+        with self.model.join(divide_by_initial_world_size=run_out.counted):
+            outputs = super().accumulate(case)
+        return outputs | observed(final, self.weights())
 
 
 class Scaling(Loop):
     """A GradScaler, alone or before another loop among a class's bases."""
 
     def __init__(self, case: AnyStepsCase, context: Context) -> None:
-        super().__init__(case, context)
+        super().__init__(skipping_together(case), context)
         device = torch.device(context.device).type
         self._scaler = torch.amp.GradScaler(device, **scaler_settings(case))
 
@@ -83,21 +101,33 @@ class Scaling(Loop):
         super().backward(self._scaler.scale(loss), **arguments)
 
     def unscale(self) -> None:
-        self._scaler.unscale_(self.optimizer)
+        for optimizer in self._optimizers_in_use():
+            self._scaler.unscale_(optimizer)
 
     def step(self) -> bool:
         calls: list[object] = []
-        with self.optimizer.register_step_post_hook(lambda *arguments: calls.append(arguments)):
-            self._scaler.step(self.optimizer)
-        self._scaler.update()
+        for optimizer in self._optimizers_in_use():
+            with optimizer.register_step_post_hook(lambda *arguments: calls.append(arguments)):
+                self._scaler.step(optimizer)
+        self._scaler.update(
+            2 * self.case.loss_scale if self.case.options.get("new_scale") else None
+        )
         return not calls
+
+    def _optimizers_in_use(self) -> list[Any]:
+        """A GradScaler refuses to step one that has no gradient."""
+        return [
+            each
+            for each in members(self.optimizer)
+            if any(p.grad is not None for group in each.param_groups for p in group["params"])
+        ]
 
 
 class ScalerLoop(Scaling, DdpLoop):
     pass
 
 
-class FsdpLoop(Loop):
+class FsdpLoop(Sharded):
     sees_local = False
 
     def __init__(self, case: AnyStepsCase, context: Context) -> None:
@@ -122,11 +152,38 @@ class FsdpLoop(Loop):
             if getattr(case, "sum_over_ranks", False):
                 module.set_gradient_divide_factor(1.0)
                 module.set_force_sum_reduction_for_comms(True)
+            for name, value in _SWITCHES.items():
+                if options.get(name):
+                    getattr(module, name)(value)
+        if options.get("prefetch"):
+            for earlier, later in pairwise(modules[:-1]):
+                earlier.set_modules_to_forward_prefetch([later])
+                later.set_modules_to_backward_prefetch([earlier])
         super().__init__(case, context, probe)
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
-        self.model.set_requires_gradient_sync(sync)
+        defers = self.case.options.get("defers", "sync")
+        if defers == "all-reduce" and not _mixes_up_silently(self.case):
+            self.model.set_requires_all_reduce(sync)
+        else:
+            self.model.set_requires_gradient_sync(sync)
+        if defers in ("reshard", "waiting"):
+            self.model.set_reshard_after_backward(sync)
+        if defers == "waiting":
+            self.model.set_is_last_backward(sync)
         return nullcontext()
+
+
+def _mixes_up_silently(case: Any) -> bool:
+    """Whether different sets of used parameters have shards that add up without an error.
+
+    That form of torch-hsdp-deferred-all-reduce-misaligned has no model. See docs/calls.md.
+    """
+    ranks = max(case.world_size // 2, 1)
+    shards = [-(-shape[0] // ranks) * math.prod(shape[1:]) for shape in case.shapes]
+    used = {tuple(g is not None for g in microbatch[0]) for microbatch in case.all_microbatches()}
+    sizes = {sum(compress(shards, each)) for each in used}
+    return len(used) > 1 and (len(sizes) < len(used) or 1 in sizes)
 
 
 class ScaledFsdpLoop(Scaling, FsdpLoop):

@@ -54,6 +54,7 @@ CHOICES = {
     "resuming": "After an update, a checkpoint is saved and fresh objects go on from it",
     "count_change": "K changes between two windows. Over a data loader, as an epoch begins",
     "count_change_in_epoch": "A `count_change` may also come within an epoch",
+    "uneven_inputs": "Whether there is a `run_out`",
     "physical_batches": "Each of the `shares` has its own forward and backward",
     "several_backwards": "The `shares` are backward calls on the graph of one forward",
 }

@@ -48,6 +48,7 @@ OPERATIONS = {
 }
 
 CHOICES = {
+    "other_norm": "A further p. At p = 1 a missing power or root does not show",
     "unused": "Where a forward pass leaves a parameter out",
     "non_finite": "What one element of one rank's gradient becomes",
     "layer": "The kind of each layer",

@@ -5,10 +5,10 @@ stored files hold: a name that changes goes into `cases.former_names`.
 """
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from gradoracle.cases import Case, Facts
@@ -21,7 +21,7 @@ class Fault:
     name: str
     looks_like: str
     traits: frozenset[str] = frozenset()
-    """Those that a case needs for the fault to act."""
+    """Those that a case needs for the fault to act. `a|b` means either."""
 
     def on(self, trait: str) -> "Fault":
         return replace(self, traits=self.traits | {trait})
@@ -30,7 +30,8 @@ class Fault:
         """The fault as one operation shows it. Use it as a decorator."""
 
         def where_it_acts(case: Case, rounding: Rounding, facts: Facts) -> Outputs:
-            return predict(case, rounding, facts) if self.traits <= case.traits else {}
+            acts = all(case.traits & {*either.split("|")} for either in self.traits)
+            return predict(case, rounding, facts) if acts else {}
 
         return Suspect(self.name, self.looks_like, where_it_acts)
 
@@ -42,11 +43,22 @@ class Fault:
         return Fault(f"{self.name} and {other.name}", words, traits)
 
 
-def alone_and_together(
-    model: Callable[[Any, Rounding, Facts, Collection[Fault]], Outputs], *faults: Fault
-) -> tuple[Suspect, ...]:
+_Model = Callable[[Any, Rounding, Facts, Collection[Fault]], Outputs]
+
+
+def alone_and_together(model: _Model, *faults: Fault) -> tuple[Suspect, ...]:
     """One suspect for each set of the faults, which the model gets as `faults`."""
     sets = (each for size in range(len(faults)) for each in combinations(faults, size + 1))
+    return _together(model, sets)
+
+
+def at_most_one_of_each(model: _Model, *rivals: Sequence[Fault]) -> tuple[Suspect, ...]:
+    """The same, where the faults within each of `rivals` cannot meet."""
+    sets = (tuple(filter(None, each)) for each in product(*((None, *own) for own in rivals)))
+    return _together(model, sorted(filter(None, sets), key=len))
+
+
+def _together(model: _Model, sets: Iterable[tuple[Fault, ...]]) -> tuple[Suspect, ...]:
     return tuple(reduce(operator.and_, each)(partial(model, faults=each)) for each in sets)  # type: ignore[call-arg]
 
 

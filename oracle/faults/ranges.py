@@ -17,6 +17,7 @@ from gradoracle.oracle.model.step import Parameters, clip_factor, global_norm, p
 from gradoracle.oracle.rounding import (
     Rounding,
     cast,
+    exact,
     must_not_underflow,
     wide,
 )
@@ -24,6 +25,7 @@ from gradoracle.oracle.rounding import (
 _SQUARES = Fault("squares out of range", "a 2-norm whose squares overflowed or underflowed")
 _FACTOR = Fault("factor out of range", "a clip factor that overflowed or underflowed in the dtype")
 _PRODUCT = Fault("product out of range", "a product that overflowed or underflowed, then divided")
+_MINUS_ONE = Fault("norm of minus one", "an infinite norm became -1, which the clip divided by")
 _EDGES = (-1, 1)
 
 
@@ -50,6 +52,30 @@ def _norm_clip(
     if _FACTOR in faults:
         reciprocal = in_range_of_format(1 / in_range_of_format(norm + epsilon), edge)
         factor = np.minimum(in_range_of_format(case.max_norm * reciprocal), 1)
+    clipped = (in_range_of_format(gradient * factor) for gradient in gradients)
+    return {"norm": norm} | {f"grad/p{i}": g for i, g in zip(case.present, clipped, strict=True)}
+
+
+def _in_float32(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(exact(values), np.float32).astype(float)
+
+
+@must_not_underflow
+def _float32_norm_clip(
+    case: NormClipCase, rounding: Rounding, facts: Facts, faults: Collection[Fault]
+) -> Outputs:
+    """The norm and the factor are float32 scalars, whatever the gradients' dtype."""
+    gradients = rounding.lift(tuple(case.present.values()))
+    norm = global_norm(gradients, case.norm_type)
+    if _SQUARES in faults and case.norm_type == 2:
+        squares = _in_float32(np.sum([_in_float32(g * g).sum() for g in case.present.values()]))
+        norm = rounding.lift(np.asarray(np.sqrt(squares)), "float32")
+    if _MINUS_ONE in faults and np.isinf(exact(norm)):
+        norm = rounding.lift(np.array(-1.0))
+    factor = np.minimum(case.max_norm / (norm + facts.number("epsilon")), 1)
+    if _FACTOR in faults:
+        factor = rounding.lift(_in_float32(factor), "float32")
     clipped = (in_range_of_format(gradient * factor) for gradient in gradients)
     return {"norm": norm} | {f"grad/p{i}": g for i, g in zip(case.present, clipped, strict=True)}
 
@@ -85,10 +111,14 @@ def _product_first(case: ConversionCase, rounding: Rounding, facts: Facts) -> Ou
     return {"full": in_range_of_format(product / moments.row.mean())}
 
 
-NORM_CLIP_SUSPECTS = tuple(
-    suspect
-    for edge in _EDGES
-    for suspect in alone_and_together(partial(_norm_clip, edge=edge), _SQUARES, _FACTOR)
+NORM_CLIP_SUSPECTS = (
+    *(
+        suspect
+        for edge in _EDGES
+        for suspect in alone_and_together(partial(_norm_clip, edge=edge), _SQUARES, _FACTOR)
+    ),
+    *alone_and_together(_float32_norm_clip, _SQUARES, _FACTOR),
+    (_SQUARES & _MINUS_ONE)(partial(_float32_norm_clip, faults=(_SQUARES, _MINUS_ONE))),
 )
 SHARDED_NORM_SUSPECTS = tuple(_SQUARES(partial(_squared_by_rank, edge=edge)) for edge in _EDGES)
 CONVERSION_SUSPECTS = (_PRODUCT(_product_first),)

@@ -38,7 +38,7 @@ def _window_dropped(case: NetworkStepsCase, rounding: Rounding, facts: Facts) ->
 
 @dataclass(frozen=True)
 class _StepsInTurn:
-    """Optimizers that clip by value or not at all, and each update the scaler after their step."""
+    """Optimizers that each update the scaler after their step. Any norm is taken before them."""
 
     case: NetworkStepsCase
     rounding: Rounding
@@ -72,13 +72,14 @@ class _StepsInTurn:
             return first, own if owner else 1.0
         return (own, 1.0) if self.clips == "in its step" else (1.0, own)
 
-    def _clip(self, _: object, scaled: Tensors, scale: float, facts: Facts) -> tuple[Tensors, None]:
+    def _clip(self, _: object, scaled: Tensors, scale: float, facts: Facts) -> tuple[Tensors, Any]:
         found = {}
+        together, norm = unscale_and_clip(self.case, scaled, scale, facts)
         for (name, gradient), owner in zip(scaled.items(), self.owners, strict=True):
             before, after = self._divisors(owner, scale, scale * self.growth**owner)
             clipped, _ = unscale_and_clip(self.case, {name: gradient}, before, facts)
-            found[name] = clipped[name] / after
-        return found, None
+            found[name] = (together if self.clips == "before any step" else clipped)[name] / after
+        return found, norm
 
     def _despite_overflow(self, step: int, owner: int, first: float, own: float) -> Outputs:
         """An infinity that is clamped before the scaler looks is no overflow. A NaN still is."""
@@ -109,7 +110,7 @@ class _StepsInTurn:
 
 
 def _several(case: NetworkStepsCase, rounding: Rounding, facts: Facts, *, clips: When) -> Outputs:
-    acts = case.clip != "norm" and len(case.learning_rates) > 1
+    acts = (case.clip != "norm" or clips == "before any step") and len(case.learning_rates) > 1
     return _StepsInTurn(case, rounding, facts, case.groups, clips).outputs() if acts else {}
 
 

@@ -1,57 +1,45 @@
 """Faults of a training step: in accumulating, reducing and clipping."""
 
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from gradoracle.cases import Array, Facts
-from gradoracle.cases.accumulation import AccumulationCase, LoaderCase, TokenCase
-from gradoracle.cases.clipping import ClippedStepsCase
-from gradoracle.cases.training import Microbatch, StepsCase, Window
-from gradoracle.oracle.accumulation.expect import expect_accumulation, expect_loader
+from gradoracle.cases.accumulation import AccumulationCase, TokenCase
+from gradoracle.cases.clipping import ClippedStepsCase, NormClipCase
 from gradoracle.oracle.accumulation.tokens import expect_token_mean, token_divisors
-from gradoracle.oracle.clipping.expect import expect_clipped_steps
-from gradoracle.oracle.expected import Outputs, PerRank, Suspect
-from gradoracle.oracle.faults import MEAN_OF_MEANS, UNREDUCED, UNSHIFTED_COUNT, Fault
+from gradoracle.oracle.expected import Outputs, Suspect
+from gradoracle.oracle.faults import MEAN_OF_MEANS, UNSHIFTED_COUNT, Fault
 from gradoracle.oracle.faults.engines import ENGINE_STEP_SUSPECTS, ENGINE_WINDOW_SUSPECTS
 from gradoracle.oracle.faults.ranges import SHARDED_NORM_SUSPECTS
+from gradoracle.oracle.faults.reducers import (
+    EXTRA_FORWARD_SUSPECTS,
+    UNREDUCED_SUSPECTS,
+    expect_changed,
+)
 from gradoracle.oracle.faults.wrappers import WRAPPER_WINDOW_SUSPECTS
+from gradoracle.oracle.model.step import clip_factor, global_norm
 from gradoracle.oracle.rounding import Rounding, map_arrays
-
-
-def _expect(case: StepsCase, rounding: Rounding, facts: Facts, **changes: Any) -> Outputs:
-    """What another case expects."""
-    changed: Any = replace(case, **changes)
-    expect = expect_clipped_steps if isinstance(case, ClippedStepsCase) else expect_accumulation
-    return expect(changed, rounding, facts)
-
-
-def _each_alone(case: StepsCase, rounding: Rounding, facts: Facts, *, divided: str) -> Outputs:
-    """Each rank trains on its own gradients, divided by W `never`, `once` or `at each sync`."""
-    if case.world_size == 1 or (divided == "at each sync" and "early-sync" not in case.traits):
-        return {}
-
-    def own(window: Window, position: int, rank: int) -> Microbatch:
-        times = int(divided != "never")
-        if divided == "at each sync" and isinstance(case, AccumulationCase):
-            times = sum(case.syncs(later, len(window)) for later in range(position, len(window)))
-        gradients = map_arrays(lambda each: each / case.world_size**times, window[position][rank])
-        return (gradients,) * case.world_size
-
-    by_rank: dict[str, list[Any]] = defaultdict(list)
-    for rank in range(case.world_size):
-        windows = tuple(tuple(own(w, n, rank) for n in range(len(w))) for w in case.windows)
-        for name, each in _expect(case, rounding, facts, windows=windows).items():
-            by_rank[name].append(each.values[rank] if isinstance(each, PerRank) else each)
-    return {name: PerRank(values) for name, values in by_rank.items()}
 
 
 @Fault("edit lost", "the gradient as it was before the edit")
 def _edit_lost(case: ClippedStepsCase, rounding: Rounding, facts: Facts) -> Outputs:
     if not case.edit:
         return {}
-    return _expect(case, rounding, facts, edit=replace(case.edit, parameters=()))
+    return expect_changed(case, rounding, facts, edit=replace(case.edit, parameters=()))
+
+
+@Fault("squares for powers", "the tensors' p-norms were squared, not raised to p, before the root")
+def _squares_for_powers(case: NormClipCase, rounding: Rounding, facts: Facts) -> Outputs:
+    if case.norm_type in (2, np.inf):
+        return {}
+    gradients = rounding.lift(tuple(case.present.values()))
+    norms = np.stack([global_norm([each], case.norm_type) for each in gradients])
+    norm = (norms**2).sum() ** (1 / case.norm_type)
+    factor = clip_factor(norm, case.max_norm, facts.number("epsilon"))
+    pairs = zip(case.present, gradients, strict=True)
+    return {"norm": norm} | {f"grad/p{index}": each * factor for index, each in pairs}
 
 
 def _miscounted(position: int, times: int) -> Suspect:
@@ -64,41 +52,32 @@ def _miscounted(position: int, times: int) -> Suspect:
         for window in windows:
             window[position] = map_arrays(lambda gradient: gradient * times, window[position])
         changed = tuple(map(tuple, windows))
-        return _expect(case, rounding, facts, windows=changed) if case.microbatches > 1 else {}
+        return (
+            expect_changed(case, rounding, facts, windows=changed) if case.microbatches > 1 else {}
+        )
 
     return predict
-
-
-@Fault(
-    "epoch end missed",
-    "the end of the epoch went unnoticed, so its short last window was not applied",
-)
-def _epoch_end_missed(case: LoaderCase, rounding: Rounding, facts: Facts) -> Outputs:
-    return expect_loader(replace(case, sync_at_epoch_end=False), rounding, facts)
 
 
 def _unshifted(case: TokenCase, targets: Array, labels: Array) -> Array:
     return token_divisors(case, labels, labels)
 
 
-_UNREDUCED = tuple(
-    UNREDUCED(partial(_each_alone, divided=each)) for each in ("never", "once", "at each sync")
-)
-
+NORM_SUSPECTS = (_squares_for_powers,)
 CLIPPED_STEP_SUSPECTS = (
     *ENGINE_STEP_SUSPECTS,
     *SHARDED_NORM_SUSPECTS,
     _edit_lost,
-    Fault("unclipped", "the result without clipping")(partial(_expect, clip="none")),
-    *_UNREDUCED,
+    Fault("unclipped", "the result without clipping")(partial(expect_changed, clip="none")),
+    *UNREDUCED_SUSPECTS,
 )
 WINDOW_SUSPECTS = (
     *ENGINE_WINDOW_SUSPECTS,
     *WRAPPER_WINDOW_SUSPECTS,
-    *_UNREDUCED,
+    *UNREDUCED_SUSPECTS,
+    *EXTRA_FORWARD_SUSPECTS,
     *(_miscounted(position, times) for times in (0, 2) for position in (0, -1)),
 )
-LOADER_SUSPECTS = (_epoch_end_missed,)
 TOKEN_SUSPECTS = (
     UNSHIFTED_COUNT(partial(expect_token_mean, divisors=_unshifted)),
     # The two differ in a short window.

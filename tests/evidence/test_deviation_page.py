@@ -11,13 +11,12 @@ from benchmarks.deviation_page import (
     PAGE,
     SILENT,
     built_in_bugs,
-    built_in_deviations,
     is_current,
     kind_of,
     prose,
     render_page,
 )
-from benchmarks.fault_scripts import ROOT, all_scripts, read_script, run
+from benchmarks.fault_scripts import ROOT, all_scripts, built_in_deviations, read_script, run
 
 
 def test_the_page_is_current():

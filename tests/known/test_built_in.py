@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from report_samples import finding, report, result
 
-from benchmarks.deviation_page import built_in_bugs, built_in_deviations
+from benchmarks.deviation_page import built_in_bugs
+from benchmarks.fault_scripts import built_in_deviations
 from gradoracle.cases import Observation, Variant
 from gradoracle.cases.former_names import RETIRED_DEVIATIONS
 from gradoracle.conformance.properties import all_properties

@@ -38,12 +38,21 @@ def test_faults_that_act_together_each_need_an_entry_in_force():
         ("grad: factor", (), True),
         ("run: raises KeyError", (), True),
         ("run: raises KeyError", ("'lr'",), False),
+        ("samples: bad witness", (), True),
+        ("samples: bad witness", ("ran 9 batches",), False),
         ("grad: zeros", (), False),
         ("grad: over the loss scale", (), False),
     ],
 )
 def test_a_signature_that_predicts_nothing_is_a_blind_spot(signature, messages, blind):
     assert bool(list(listing(signature, messages=messages).open_signatures())) is blind
+
+
+def test_a_bad_witness_is_excused_only_with_a_listed_message():
+    entry = listing("samples: bad witness", messages=["batches"])
+    for message, excused in (("rank 0 ran 9 batches", [entry]), ("leaves out a sample", [])):
+        bad = Mismatch(output="samples", kinds=("bad witness",), message=message)
+        assert excusing([entry], bad, "R", set()) == excused
 
 
 @pytest.mark.parametrize("blind", [True, False])

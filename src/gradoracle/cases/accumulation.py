@@ -20,6 +20,15 @@ def rate_multiplier(scheduler_steps: int) -> float:
     return 1 + scheduler_steps / 4
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunOut:
+    """From `window` on, the last rank has no data, and shows only its final weights. It still
+    counts in the mean over ranks if `counted`."""
+
+    window: int
+    counted: bool = True
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AccumulationCase(WindowCase, StepsCase):
     """Each window ends with a sync and an update. The last window may be short."""
@@ -40,21 +49,31 @@ class AccumulationCase(WindowCase, StepsCase):
     """A microbatch goes through in parts, whose losses are these shares of its loss."""
     one_forward: bool = False
     """Whether the parts are backward calls on one graph, and not physical batches."""
+    run_out: RunOut | None = None
+    """A rank whose data ends early."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if sum(self.shares) != 1 or min(self.shares) <= 0:
             raise ValueError(f"shares must be positive and add up to 1, not {self.shares}")
+        if self.run_out and not (
+            self.world_size > 1 and 0 < self.run_out.window < len(self.windows)
+        ):
+            raise ValueError("run_out needs several ranks, and a window after the first")
+        if self.run_out and (self.early_syncs or self.interruptions):
+            raise ValueError("run_out allows no early sync or interruption: those need every rank")
 
     def places(self) -> list[list[Place]]:
         return [[(step, n) for n in range(len(window))] for step, window in enumerate(self.windows)]
 
     def extra_fields(self) -> tuple[str, ...]:
-        return (*super().extra_fields(), "shares", "one_forward")
+        return (*super().extra_fields(), "shares", "one_forward", "run_out")
 
     def describe(self) -> str:
         parts = "backward calls" if self.one_forward else "physical batches"
         split = f", each microbatch in {len(self.shares)} {parts}" * (len(self.shares) > 1)
+        if self.run_out:
+            split += f", the last rank without data from window {self.run_out.window}"
         return super().describe() + split + self.work_in_words()
 
     def syncs(self, position: int, window_length: int) -> bool:
@@ -66,6 +85,8 @@ class AccumulationCase(WindowCase, StepsCase):
             traits["wide-sum-is-visible"] = self._shows_a_wide_sum()
         if len(self.shares) > 1:
             traits["several-backwards" if self.one_forward else "physical-batches"] = True
+        if self.run_out:
+            traits |= {"uneven-inputs": True, "mean-over-active-ranks": not self.run_out.counted}
         traits["accumulation"] |= len(self.shares) > 1 or bool(self.count_change)
         last = len(self.windows) - 1
         return traits | {
@@ -266,7 +287,8 @@ ACCUMULATE = Operation(
         "communication_dtype": (None, None, None, "float32", "float32", "bfloat16", "float16"),
         "sum_over_ranks": (False,) * 5 + (True,),
     },
-    extras=WORK_EXTRAS | {"physical_batches": RARELY, "several_backwards": RARELY},
+    extras=WORK_EXTRAS
+    | dict.fromkeys(("physical_batches", "several_backwards", "uneven_inputs"), RARELY),
     conventions=_CONVENTIONS | {"accumulates_in": Convention(("own", "communication"))},
     formats=STEP_FORMATS,
 )

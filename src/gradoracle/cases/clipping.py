@@ -16,6 +16,7 @@ from gradoracle.cases.layers import LAYER_ORDERS, Layer, layer_traits
 from gradoracle.cases.training import STEP_CHOICES, STEP_FORMATS, StepsCase, Window
 
 NORM_TYPES = (2.0, 1.0, math.inf)
+_OTHER_NORMS = {"other_norm": (None,) * 6 + (3.0, 1.5)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,7 +49,7 @@ class NormClipCase(_Gradients):
     max_norm: float
     """The limit c."""
     norm_type: float = 2.0
-    """p: 1, 2 or infinity."""
+    """p: 1, 2 or infinity, or an `other_norm`."""
 
     def describe(self) -> str:
         clip = f"{self.norm_type:g}-norm clipped to {self.max_norm:.4g}"
@@ -129,7 +130,7 @@ class ClippedStepsCase(StepsCase):
     limit: float
     """c."""
     norm_type: float = 2.0
-    """p: 1, 2 or infinity."""
+    """p: 1, 2 or infinity, or an `other_norm`."""
     inspect: bool = False
     """Whether the gradient is read before it is clipped. Reading it can change a library's path."""
     edit: Edit | None = None
@@ -244,6 +245,7 @@ def norm_of(tensors: Iterable[Array], norm_type: float) -> float:
 
 def norm_traits(norms: list[float], limit: float, norm_type: float) -> dict[str, bool]:
     return {
+        **({} if norm_type in NORM_TYPES else {"other-norm": True}),
         "1-norm": norm_type == 1,
         "inf-norm": norm_type == math.inf,
         "over-limit": any(norm > limit for norm in norms),
@@ -271,6 +273,7 @@ CLIP_BY_NORM = Operation(
     name="clip_by_norm",
     case_type=NormClipCase,
     choices={"norm_type": NORM_TYPES},
+    extras=_OTHER_NORMS,
     conventions={"epsilon": EPSILON},
 )
 CLIP_BY_VALUE = Operation(name="clip_by_value", case_type=ValueClipCase)
@@ -285,6 +288,7 @@ CLIPPED_STEPS = Operation(
         "norm_type": NORM_TYPES,
         "non_finite": (None,) * 6 + ("inf", "nan", "overflow"),
     },
+    extras=_OTHER_NORMS,
     conventions={"epsilon": EPSILON},
     formats=STEP_FORMATS,
 )

@@ -255,7 +255,7 @@ REPEATED_LOSS = Operation(
     formats=TILED_LOSS.formats,
     orders={"sides-apart": TILED_LOSS.orders["sides-apart"]},
 )
-REPEATED_CLIP = replace(CLIP_BY_NORM, name="repeated_clip", case_type=RepeatedClipCase)
+REPEATED_CLIP = replace(CLIP_BY_NORM, name="repeated_clip", case_type=RepeatedClipCase, extras={})
 REPEATED_STEP = replace(REPEATED_CLIP, name="repeated_step", formats=STEP_FORMATS)
 REPEATED_ADAM = replace(
     ADAM_STEPS,

@@ -19,6 +19,8 @@ from gradoracle.cases.shortcuts import GPU_DEFAULTS_SUFFIX
 from gradoracle.errors import BadInput
 from gradoracle.verdict.mismatch import OPEN_KINDS, WHOLE_RUN, Mismatch, faults_in
 
+_BAD_WITNESS = "bad witness"
+
 
 def _version_range(versions: str) -> str:
     SpecifierSet(versions)
@@ -36,7 +38,7 @@ class _Symptom(BaseModel, frozen=True, extra="forbid"):
     requirements: tuple[_Text, ...] = Field(min_length=1)
     signatures: tuple[_Signature, ...] = Field(min_length=1)
     messages: tuple[_Text, ...] = ()
-    """If given, a rank that raises or crashes is excused only if its message holds one of these."""
+    """If given, a raise, a crash or a bad witness is excused only if its message holds one."""
     traits: tuple[_Text, ...] = ()
     """All must hold. `a|b` means either, and `!a` the absence."""
     variants: tuple[str, ...] = ()
@@ -52,7 +54,8 @@ class _Symptom(BaseModel, frozen=True, extra="forbid"):
         """Those that predict no result, so that a second fault would be excused as well."""
         for signature in self.signatures:
             quantity, _, kind = signature.rpartition(": ")
-            if kind in OPEN_KINDS or (quantity == WHOLE_RUN and not self.messages):
+            by_message = quantity == WHOLE_RUN or kind == _BAD_WITNESS
+            if not self.messages if by_message else kind in OPEN_KINDS:
                 yield signature
 
 
@@ -131,7 +134,7 @@ class Entry(_Record, frozen=True):
         return all(any(holds(term.strip()) for term in clause.split("|")) for clause in clauses)
 
     def _expects_the_message_of(self, mismatch: Mismatch) -> bool:
-        if mismatch.output != WHOLE_RUN or not self.messages:
+        if not (self.messages and (mismatch.output == WHOLE_RUN or _BAD_WITNESS in mismatch.kinds)):
             return True
         return any(part in mismatch.message for part in self.messages)
 
