@@ -52,6 +52,7 @@ def test_the_sizes_give_the_ranks_and_the_cells(read, settings, ranks, expected)
     [
         (TENSOR, 3, "autotp_size: 3 ranks cannot be laid out with 2 along tensor"),
         ({"sequence_parallel_size": 2, "data_parallel_size": 2}, 2, "must be the number of ranks"),
+        ({**TENSOR, "train_batch_size": 10, "gradient_clipping": "N/A"}, None, "gradient_clipping"),
         ({"sequence_parallel_size": -2}, None, "sequence_parallel_size"),
         ({"tensor_parallel": {"autotp_size": "two"}}, None, "autotp_size"),
     ],

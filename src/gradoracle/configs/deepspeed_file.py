@@ -167,8 +167,9 @@ def _read_on(ranks: int, data: Data, ask: Ask) -> Data:
     """The batch size counts the ranks along `tensor`, unless the script passes an mpu."""
     try:
         read: Data = ask("deepspeed", data, ranks)
-    except Refusal:
-        if ranks % (tensor := _written_sizes(data).get("tensor", 1)) or tensor == 1:
+    except Refusal as refusal:
+        tensor = _written_sizes(data).get("tensor", 1)
+        if _BATCH not in str(refusal) or ranks % tensor or tensor == 1:
             raise
         read = ask("deepspeed", data, ranks // tensor)
     # The engine would find these out only as it makes its process groups.
