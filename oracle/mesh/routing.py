@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradoracle.cases import Array, Facts
+from gradoracle.cases import FORMATS, Array, Facts
 from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.oracle.model.units import top_choices
 from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, Rounded, exact, spread
@@ -20,6 +20,8 @@ class Router:
     def __call__(self, block: int, logits: Array, k: int) -> Array:
         values, best = exact(logits), top_choices(logits, k)
         reach = SPREADS_PER_ELEMENT * spread(logits) if isinstance(logits, Rounded) else 0.0
+        # A library may choose among probabilities that it has rounded, each by this share.
+        reach = reach + FORMATS[self._case.dtype].roundoff * isinstance(logits, Rounded)
 
         def lead(chosen: Array, reach: Array | float) -> Array:
             """Of the last chosen expert over the next, if each logit moves in its favour."""

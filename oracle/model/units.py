@@ -121,9 +121,15 @@ def mixture(layers: Experts, inputs: Array, ranks: int, route: Route) -> tuple[A
 
     def backward(upstream: Array) -> tuple[Array, dict[str, Terms]]:
         at_weights = (stacked * upstream[..., None, :]).sum(-1)
+        at_logits = _through_softmax(
+            weights if renormalized else probabilities, at_weights * chosen
+        )
         if renormalized:
+            # A softmax over the chosen alone, or a division by their mass: they round unlike.
             at_weights = (at_weights - (at_weights * weights).sum(-1, keepdims=True)) / mass
-        gradient, terms = router_back(_through_softmax(probabilities, at_weights * chosen))
+            divided = _through_softmax(probabilities, at_weights * chosen)
+            at_logits = at_logits + (divided - exact(divided))
+        gradient, terms = router_back(at_logits)
         terms, parts = prefixed("router.", terms), []
         for index, back in enumerate(backs):
             part, own = back(upstream * weights[..., index, None])
