@@ -11,7 +11,7 @@ from gradoracle.cases import Array, Facts, IntArray, Mesh, Shape, Variant
 from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.clipping import norm_of
 from gradoracle.cases.mesh import shard_of
-from gradoracle.cases.mesh_network import MeshNetwork, Table
+from gradoracle.cases.mesh_network import Experts, MeshNetwork, Table
 from gradoracle.cases.mesh_steps import (
     MESH_STEPS,
     ONE_STAGE_EACH,
@@ -54,6 +54,10 @@ def mesh_step_cases(
     drawer = UnitDrawer(draw, space, mesh, fill, space.choose(draw, "bias"))
     drawer = replace(drawer, activations=("identity",)) if linear_loss else drawer
     network, inputs = _draw_network(drawer, pipeline["stages"], shape)
+    if steps > 1 and any(isinstance(unit.body, Experts) for unit in network.blocks):
+        for values in inputs.values() if sometimes(draw) else ():
+            # Equal tokens choose the same experts, and the others fall idle.
+            values[1] = values[1, 0, 0, 0, 0]
     reduction = space.choose(draw, "reduction")
     case = MeshStepsCase(
         dtype=space.dtype,

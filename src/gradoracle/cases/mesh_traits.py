@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from gradoracle.cases.clipping import norm_traits
 from gradoracle.cases.mesh import has_empty_shard, shard_of
 from gradoracle.cases.mesh_network import Attention, Experts
@@ -56,7 +58,16 @@ def _network_traits(case: "MeshStepsCase") -> dict[str, bool]:
         "experts": bool(experts),
         "several-experts-a-token": any(each.top_k > 1 for each in experts),
         "idle-expert": case.idle_expert,
+        "experts-fall-idle": _has_equal_tokens(case, 1)
+        and any(each.top_k < len(each.experts) for each in experts),
     }
+
+
+def _has_equal_tokens(case: "MeshStepsCase", step: int) -> bool:
+    given = case.inputs if case.token_ids is None else case.token_ids
+    if given is None or step >= case.steps:
+        return False
+    return bool((given[step] == given[step, 0, 0, 0, 0]).all())
 
 
 def _shard_traits(case: "MeshStepsCase") -> dict[str, bool]:
@@ -68,13 +79,16 @@ def _shard_traits(case: "MeshStepsCase") -> dict[str, bool]:
     weights = {f"{name}.weight": layer.weight for name, layer in network.layers.items()}
     axes = {name: network.split_axis(name) for name in weights | case.trained}
     split_sizes = [each.shape[a] for n, each in weights.items() if (a := axes[n]) is not None]
+    token_ranks = mesh.sequence * (mesh.tensor if case.sequence_parallel else 1)
+    counts = label_weights(case.labels, None)
+    cuts = (shard_of(case.tokens, token_ranks, index) for index in range(token_ranks))
+    parts = [counts[..., cut].sum((3, 4)) for cut in cuts]
     # FSDP shards the rows that a rank has left after the tensor axis.
     rows = [
         len(values[shard_of(len(values), mesh.tensor, index)] if axes[name] == 0 else values)
         for name, values in case.trained.items()
         for index in (0, mesh.tensor - 1)
     ]
-    token_ranks = mesh.sequence * (mesh.tensor if case.sequence_parallel else 1)
     return {
         **fit_traits("width", widths, mesh.tensor),
         **fit_traits("vocabulary", [network.classes] * network.split_vocabulary, mesh.tensor),
@@ -83,6 +97,7 @@ def _shard_traits(case: "MeshStepsCase") -> dict[str, bool]:
         **fit_traits("parameter", list(filter(None, rows)), mesh.shard),
         "empty-tensor-shard": any(has_empty_shard(size, mesh.tensor) for size in split_sizes),
         "split-width-of-one": mesh.tensor > 1 and 1 in split_sizes,
+        "mean-of-unequal-parts": case.reduction == "mean" and bool(np.ptp(parts, axis=0).any()),
         "split-vocabulary": network.split_vocabulary,
         "replicated-block": mesh.tensor > 1 and len(split) < len(network.blocks),
     }
@@ -90,8 +105,11 @@ def _shard_traits(case: "MeshStepsCase") -> dict[str, bool]:
 
 def _pipeline_traits(case: "MeshStepsCase") -> dict[str, bool]:
     ranks, in_a_call = case.mesh.pipeline, case.microbatches // case.calls
+    tied_across = case.network.tied and case.stages - 1 not in case.stages_of(0)
     blocks = Counter(unit.stage for unit in case.network.blocks)
     return {
+        "tied-across-ranks": tied_across,
+        "tied-copies-in-a-norm": tied_across and case.clip == "norm" and case.norm_type < np.inf,
         "virtual-stages": case.stages > ranks,
         "uneven-stages": len({blocks[stage] for stage in range(case.stages)}) > 1,
         "fewer-microbatches-than-ranks": in_a_call < ranks,
