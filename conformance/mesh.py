@@ -7,6 +7,7 @@ from gradoracle.cases.mesh_steps import MESH_STEPS
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults.mesh_engines import MESH_ENGINE_SUSPECTS, PARALLEL_LAYER_SUSPECTS
 from gradoracle.oracle.faults.meshes import MESH_SUSPECTS
+from gradoracle.oracle.faults.parallel_layers import LAYER_SUSPECTS, LOSS_SUSPECTS, STEP_SUSPECTS
 from gradoracle.oracle.faults.pipelines import PIPELINE_SUSPECTS
 from gradoracle.oracle.mesh.pieces import expect_parallel_layer, expect_parallel_loss
 from gradoracle.oracle.mesh.steps import expect_mesh_steps
@@ -19,7 +20,7 @@ _step_property = partial(
     against=expect_mesh_steps,
     evidence=("gradient", "update", "skipped"),
     stages=("gradient", "clipped", "update"),
-    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS, *MESH_ENGINE_SUSPECTS),
+    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS, *MESH_ENGINE_SUSPECTS, *STEP_SUSPECTS),
 )
 
 MESH_ACCUMULATION = _step_property(
@@ -46,7 +47,7 @@ MESH_TILING = (
         requires=dict.fromkeys(("output", "input_grad", "grad"), "TILE-20"),
         evidence=("grad", "input_grad"),
         keeps_dtype=("output", "input_grad"),
-        suspects=PARALLEL_LAYER_SUSPECTS,
+        suspects=(*PARALLEL_LAYER_SUSPECTS, *LAYER_SUSPECTS),
     ),
     Property(
         id="tiling/parallel-loss",
@@ -56,5 +57,6 @@ MESH_TILING = (
         requires=dict.fromkeys(("loss", "logits_grad"), "TILE-21"),
         evidence=("logits_grad",),
         keeps_dtype=("logits_grad",),
+        suspects=LOSS_SUSPECTS,
     ),
 )

@@ -17,7 +17,7 @@ from gradoracle.cases import Case
 from gradoracle.cases.network import Block, Dense
 from gradoracle.cases.network_steps import NetworkStepsCase, Place
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda values: values,
     "relu": functional.relu,
     "silu": functional.silu,
@@ -46,7 +46,7 @@ class BlockModule(nn.Module):
         self.up = linear_of(block.up, case, context)
         self.gate = linear_of(block.gate, case, context) if block.gate else None
         self.down = linear_of(block.down, case, context)
-        self._activation = _ACTIVATIONS[block.activation]
+        self._activation = ACTIVATIONS[block.activation]
 
     def hidden(self, x: Tensor) -> Tensor:
         if self.gate is None:
