@@ -22,7 +22,8 @@ from gradoracle.cases.network_steps import AnyStepsCase, NetworkStepsCase
 def _launched(case: Any, context: Context, sharded: Any = None) -> Any:
     root = package_for(case).fabric
     fabric = root.Fabric(**settings.settings_for(root, case, context, sharded=sharded))
-    fabric.launch()
+    with settings.reusing_meshes():
+        fabric.launch()
     return fabric
 
 
@@ -112,6 +113,13 @@ class FabricLoop(Loop):
 
 class ShardedFabricLoop(FabricLoop):
     sees_local = False
+
+    def accumulate(self, case: Any) -> Any:
+        return Observation(super().accumulate(case), notes=settings.notes_for(case, sharded=True))
+
+    def clipped_steps(self, case: Any) -> Any:
+        outputs = super().clipped_steps(case)
+        return Observation(outputs, notes=settings.notes_for(case, sharded=True))
 
     def sharding(self) -> Any:
         case = self.case

@@ -1,9 +1,12 @@
 """The arguments that `Trainer` and `Fabric` share: devices, strategy and precision."""
 
+from functools import cache
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.distributed import device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -28,7 +31,9 @@ WITHOUT_HALF = {
     for dtype, reason in unsupported_without(release.HAS_HALF, "true 16-bit precision").items()
     if dtype in _MIXED
 }
-SCALER_NOTE = "Lightning's MixedPrecision plugin was given a GradScaler with the case's loss scale"
+_one_mesh = cache(device_mesh.init_device_mesh)
+_MESH_NOTE = "Lightning was given the same device mesh each time that it asked torch for one"
+_SCALER_NOTE = "Lightning's MixedPrecision plugin was given a GradScaler with the case's loss scale"
 
 
 def settings_for(
@@ -55,8 +60,14 @@ def settings_for(
     return settings
 
 
-def notes_for(case: Any) -> tuple[str, ...]:
-    return (SCALER_NOTE,) if case.autocast and case.dtype == "float16" else ()
+def notes_for(case: Any, *, sharded: bool = False) -> tuple[str, ...]:
+    scales: bool = case.autocast and case.dtype == "float16"
+    return (_SCALER_NOTE,) * scales + (_MESH_NOTE,) * sharded
+
+
+def reusing_meshes() -> Any:
+    """Each strategy makes a mesh, whose process groups and their threads would pile up."""
+    return patch.object(device_mesh, "init_device_mesh", _one_mesh)
 
 
 def shard(model: Any, mesh: Any, case: Any) -> Any:

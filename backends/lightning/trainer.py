@@ -14,7 +14,12 @@ from gradoracle.backends.lightning import module as hooks
 from gradoracle.backends.lightning import plans
 from gradoracle.backends.lightning.module import Batch
 from gradoracle.backends.lightning.release import package_for
-from gradoracle.backends.lightning.settings import loader_over, notes_for, settings_for
+from gradoracle.backends.lightning.settings import (
+    loader_over,
+    notes_for,
+    reusing_meshes,
+    settings_for,
+)
 from gradoracle.cases import Observation, Variant
 
 _PLANS = {
@@ -65,7 +70,9 @@ class _Fit:
             if checkpoint := self._fit(folder, None):
                 wait_for_ranks(plan.context)
                 self._fit(folder, checkpoint)
-        return Observation(plan.outputs, plan.witnesses, notes_for(self._case))
+        return Observation(
+            plan.outputs, plan.witnesses, notes_for(self._case, sharded=self._sharded)
+        )
 
     def _fit(self, folder: Path | None, checkpoint: Path | None) -> Any:
         """With fresh objects. Returns the checkpoint at which it stopped, if it did."""
@@ -76,7 +83,8 @@ class _Fit:
         module.train_dataloader = lambda: self._loader(trainer.current_epoch)
         if "evaluation" in self._work:
             module.val_dataloader = lambda: self._sized(1)
-        trainer.fit(module, ckpt_path=checkpoint and str(checkpoint))
+        with reusing_meshes():
+            trainer.fit(module, ckpt_path=checkpoint and str(checkpoint))
         return module.resume_from
 
     def _batches(self, window: int) -> Iterator[Batch]:
