@@ -90,16 +90,11 @@ class _OwnMean(nn.Module):
 
 
 class _Counted(_OwnMean):
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        labels: Tensor,
-        decoder_input_ids: Any = None,
-        **named: Any,
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **named: Any
     ) -> Any:
-        count = named.get("num_items_in_batch")
-        return self._loss(input_ids, attention_mask, labels, decoder_input_ids, count)
+        decoded, count = named.get("decoder_input_ids"), named.get("num_items_in_batch")
+        return self._loss(input_ids, attention_mask, labels, decoded, count)
 
 
 class _Declining(_Counted):
