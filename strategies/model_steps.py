@@ -28,6 +28,7 @@ _OF_A_MARGIN = ("", "hinge", "robust", "exo_pair", "udpo", "discopop")
 
 No paper says whether a length divides before or after it, so such losses are not among them.
 """
+_POOLED = ("grpo-dapo", "grpo-cispo")
 _SORTED = ("aot", "aot_unpaired")
 # A rounding can cross a kink or swap a sorted pair, which in 16 bits is likely enough to happen.
 _NOT_SMOOTH = ("dpo-hinge", "dpo-aot", "dpo-aot_unpaired")
@@ -76,7 +77,9 @@ def preference_cases(draw: st.DrawFn, space: Space) -> PreferenceCase:
     # The method first, or those with few loss types would be rare.
     methods = list(dict.fromkeys(each.partition("-")[0] for each in objectives))
     method = pick(draw, methods + [each for each in methods if each in ("dpo", "grpo")] * 2)
-    objective: Any = pick(draw, [each for each in objectives if each.startswith(method)])
+    own = [each for each in objectives if each.startswith(method)]
+    # These divide by a count over several microbatches, which leaves the most to get wrong.
+    objective: Any = pick(draw, own + [each for each in own if each in _POOLED] * 2)
     loss_type, dpo, grpo = objective.partition("-")[2], method == "dpo", method == "grpo"
     # These compare the samples of a batch with each other.
     within_batch = grpo or method == "kto" or loss_type in _SORTED
@@ -116,7 +119,42 @@ def preference_cases(draw: st.DrawFn, space: Space) -> PreferenceCase:
         temperature=pick(draw, (1.0, 2.0)) if grpo else 1.0,
         scale_rewards=not (grpo and sometimes(draw)),
     )
+    if grpo:
+        case = _masked(draw, space, random, _regenerated(draw, space, case))
     return _with_options(draw, space, case)
+
+
+def _regenerated(draw: st.DrawFn, space: Space, case: PreferenceCase) -> PreferenceCase:
+    when, batches = space.choose(draw, "generations"), case.batches_per_epoch
+    if when == "each-window" or batches == 1:
+        return case
+    if when == "more-often" and case.microbatches > 1:
+        return replace(case, generation_batches=1)
+    # A new start would draw the completions again.
+    interruption = "none" if case.interruption == "resume" else case.interruption
+    microbatches = case.microbatches if batches > case.microbatches else 1
+    return replace(
+        case,
+        generation_batches=batches,
+        microbatches=microbatches,
+        epochs=1,
+        interruption=interruption,
+    )
+
+
+def _masked(
+    draw: st.DrawFn, space: Space, random: np.random.Generator, case: PreferenceCase
+) -> PreferenceCase:
+    mask, tokens, labels = space.choose(draw, "completion_mask"), case.tokens, case.labels
+    if mask == "tokens":
+        is_given = (random.random(tokens.shape) < 0.5) & (tokens < FIRST_NAME)
+        return replace(case, labels=np.where(is_given, IGNORED_LABEL, labels))
+    if mask == "none":
+        return case
+    cut = (tokens == END) & (np.arange(len(tokens)) % 3 == 0)[:, None]
+    tokens, labels = (np.where(cut, FIRST_WORD, each) for each in (tokens, labels))
+    # Whether an ignored completion counts in the auxiliary loss is open.
+    return replace(case, tokens=tokens, labels=labels, mask_truncated=True, auxiliary=0.0)
 
 
 def _draw_loop(

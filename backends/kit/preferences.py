@@ -17,10 +17,13 @@ from torch.nn.functional import logsigmoid
 
 from gradoracle.backends.kit.objectives import model_inputs
 from gradoracle.cases import IntArray
+from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.model_steps import PAD
 from gradoracle.cases.preference_steps import GROUP, PreferenceCase
 
 _DISCOPOP_TAU = 0.05
+_SAPO_TAUS = (1.05, 1.0)
+"""For a negative and for a positive advantage."""
 _SIMPO_GAMMA = 0.5
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     # f′(π / π₀) from log(π / π₀), as in Wang et al. 2023, Beyond Reverse KL, table 1.
@@ -186,15 +189,21 @@ def _mismatched(
 
 
 def _grpo(case: PreferenceCase, policy: _Scored, fixed: _Scored, rows: list[int]) -> Tensor:
-    """On the policy that drew the completions, where no ratio is clipped."""
+    """With bounds so wide that no ratio is clipped."""
     groups = case.rewards.reshape(-1, GROUP)
     centred = groups - groups.mean(1, keepdims=True)
     if case.scale_rewards:
         centred = centred / (groups.std(1, ddof=1, keepdims=True) + 1e-4)
     advantages = policy.tokens.new_tensor(centred.reshape(-1, 1)[rows])
-    ratio, gap = (policy.tokens - policy.tokens.detach()).exp(), fixed.tokens - policy.tokens
-    each = ratio * (case.beta * (gap.exp() - gap - 1) - advantages)
-    sums: Tensor = (each * policy.completion).sum(1)
+    drawn_by = fixed.tokens if case.is_off_policy else policy.tokens.detach()
+    ratio, gap = (policy.tokens - drawn_by).exp(), fixed.tokens - policy.tokens
+    gate = ratio
+    if case.loss_type == "sapo":
+        tau = advantages.new_tensor(_SAPO_TAUS)[(advantages > 0).long()]
+        gate = sigmoid(tau * (ratio - 1)) * 4 / tau
+    each = ratio * case.beta * (gap.exp() - gap - 1) - gate * advantages
+    counted = policy.real.new_tensor(case.targets[rows, 1:] != IGNORED_LABEL)
+    sums: Tensor = (each * counted).sum(1)
     if case.loss_type == "dr_grpo":
         return sums / int(case.tokens.shape[1])
-    return sums / policy.lengths if case.loss_type in ("", "sapo") else sums
+    return sums / counted.sum(1).clamp(min=1) if case.loss_type in ("", "sapo") else sums

@@ -39,7 +39,10 @@ _KINDS = {
     ),
     "packing": ("CAUSAL_LM", "llama qwen3 gemma2 gpt_neox"),
     "experts": ("CAUSAL_LM", "mixtral qwen3_moe qwen2_moe olmoe granitemoe gpt_oss"),
-    "seq2seq": ("SEQ_TO_SEQ_CAUSAL_LM", "t5 bart mt5 marian pegasus m2m_100"),
+    "seq2seq": (
+        "SEQ_TO_SEQ_CAUSAL_LM",
+        "t5 bart t5gemma mt5 longt5 marian pegasus m2m_100 blenderbot",
+    ),
     "masked": ("MASKED_LM", "bert modernbert roberta distilbert electra deberta-v2"),
     "tagging": ("TOKEN_CLASSIFICATION", "bert llama roberta modernbert gpt2 distilbert"),
     "classification": (
@@ -67,6 +70,7 @@ _SIZES = {
 _OTHERWISE: dict[str, dict[str, Any]] = {
     # Rounding can carry a ReLU's input across zero, which no allowance covers.
     "t5": {"feed_forward_proj": "gated-gelu"},
+    "longt5": {"feed_forward_proj": "gated-gelu", "local_radius": 4},
     "opt": {"activation_function": "gelu"},
     "m2m_100": {"activation_function": "gelu"},
     # At their usual sizes, these would hardly touch such small logits.
@@ -96,7 +100,7 @@ def build_model(case: SamplesCase, context: Context) -> Any:
     options = case.options
     if not (name := options.get(f"{case.kind}-model")):
         raise Unsupported(f"the case has no option {case.kind}-model")
-    settings = _tiny(str(name)) | {"vocab_size": case.vocabulary, "eos_token_id": END}
+    settings = _settings(str(name), case)
     settings |= {"use_cache": False, "num_labels": output_width(case)}
     # An encoder and its decoder always share their embedding. The experts' is made to route by.
     tied = case.kind == "seq2seq" or (bool(options.get("tied")) and not case.auxiliary)
@@ -119,6 +123,15 @@ def build_model(case: SamplesCase, context: Context) -> Any:
     if case.auxiliary:
         _settle_routing(model, case)
     return model
+
+
+def _settings(name: str, case: SamplesCase) -> dict[str, Any]:
+    tokens = {"vocab_size": case.vocabulary, "eos_token_id": END}
+    if name != "t5gemma":
+        return _tiny(name) | tokens
+    # Each half has a config of its own, like Gemma 2's.
+    half = _tiny("gemma2") | tokens | {"bos_token_id": PAD}
+    return tokens | {"pad_token_id": PAD, "encoder": dict(half), "decoder": dict(half)}
 
 
 def _classes(kind: str) -> Any:

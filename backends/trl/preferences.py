@@ -9,12 +9,13 @@ from datasets import Dataset
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.model_training import ModelTraining
-from gradoracle.backends.kit.releases import limit_without
+from gradoracle.backends.kit.releases import limit_without, require
 from gradoracle.backends.transformers.architectures import build_model, model_options
 from gradoracle.backends.transformers.session import MODEL_OPTIONS, barrier, train
 from gradoracle.backends.trl.configs import config_for, has, mentions, part
 from gradoracle.backends.trl.text import tokenizer_for, words
 from gradoracle.cases import Observation, Variant
+from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.model_steps import PAD
 from gradoracle.cases.preference_steps import GROUP, Objective, PreferenceCase
 
@@ -33,6 +34,7 @@ def _implied_anchor(case: PreferenceCase, model: Any) -> Any:
     anchor = copy.deepcopy(model)
     # Later releases keep a copy of the adapter as it was, where earlier ones switch it off.
     if not mentions(case.method, 'add_adapter("ref"'):
+        require(not case.is_off_policy, "copy of the adapter for a reference")
         anchor.base_model.disable_adapter_layers()
     return anchor.requires_grad_(False)
 
@@ -120,6 +122,11 @@ def _settings(case: PreferenceCase) -> dict[str, Any]:
             return settings | {
                 "num_generations": GROUP,
                 "max_completion_length": case.tokens.shape[1],
+                "steps_per_generation": case.generation_batches or case.microbatches,
+                "mask_truncated_completions": case.mask_truncated,
+                # So wide that no ratio is clipped.
+                "epsilon": 1.0,
+                "epsilon_high": 1000.0,
                 "temperature": case.temperature,
                 "scale_rewards": "group" if case.scale_rewards else "none",
                 **({"use_bias_correction_kl": True} if case.beta else {}),
@@ -144,7 +151,14 @@ def _rollout(case: PreferenceCase, context: Context, prompts: list[str], trainer
     places = enumerate(prompts, context.rank * len(prompts))
     samples = [int(prompt) + place % GROUP for place, prompt in places]
     rows = [(case.tokens[n].tolist(), case.prompt_lengths[n]) for n in samples]
+    masks = [
+        (case.labels[n, length:] != IGNORED_LABEL)[case.tokens[n, length:] != PAD].tolist()
+        for n, (_, length) in zip(samples, rows, strict=True)
+    ]
+    has_mask = "masked-tokens" in case.traits
+    require(not has_mask or mentions("grpo", "env_mask"), "env_mask")
     return {
+        **({"env_mask": [list(map(int, mask)) for mask in masks]} if has_mask else {}),
         "prompt_ids": [row[:length] for row, length in rows],
         "completion_ids": [[t for t in row[length:] if t != PAD] for row, length in rows],
         "logprobs": None,
@@ -173,6 +187,7 @@ PREFERENCES = Variant(
     operation="preference_steps",
     run=preference_steps,
     max_ranks=None,
+    offers=("generations", "completion_mask"),
     limits={
         **limit_without(get_args(Objective) == _PRESENT, "other objective", objective=_PRESENT),
         **limit_without(has("dpo", "loss_weights"), "sum of DPO losses", dpo_with_sft=(False,)),

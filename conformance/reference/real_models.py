@@ -31,6 +31,8 @@ CHOICES = {
     "loss": "Who computes the loss",
     "unlabelled_sample": "Whether a sample has only ignored labels",
     "clipped": "Whether there is a `limit`",
+    "generations": "When GRPO draws completions, by `generation_batches`",
+    "completion_mask": "What GRPO ignores: truncated completions, or tokens inside them",
     "dpo_with_sft": "Whether DPO has a `term_weight`",
     **{name: f"Whether `batching` is `{name}`" for name in ("flattened", "packed", "rebalanced")},
 }

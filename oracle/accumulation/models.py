@@ -58,6 +58,11 @@ def divisors(case: SamplesCase, window: Window, items: IntArray, length: int) ->
     """For samples of so many items each, in a window that counts as `length` microbatches."""
     each = counts(window, items)
     totals = {"window": each.sum(0).mean(), "rank": each.sum(0), "microbatch": each * length}
+    if together := case.counted_together:
+        spans_windows = together > len(window)
+        sums = items.sum() if spans_windows else each.reshape(-1, together * each.shape[1]).sum(1)
+        shares = np.repeat(sums, min(together, len(window))) * len(window) / together
+        totals["window"] = shares[:, None] / case.world_size
     return Divisors(np.broadcast_to(totals[case.mean_over], each.shape), length)
 
 

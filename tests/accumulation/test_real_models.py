@@ -159,3 +159,27 @@ def test_a_bad_case_names_its_cause(change, words):
 def test_a_large_model_is_refused():
     with pytest.raises(Unsupported, match="the limit is 100,000"):
         kit.model_training(CAUSAL, Context(), torch.nn.Linear(400, 400))
+
+
+@pytest.mark.parametrize(
+    ("microbatches", "generation_batches", "divisors"),
+    [(4, 0, [11] * 4), (4, 2, [12, 12, 10, 10]), (2, 4, [5.5] * 4)],
+)
+def test_dapo_divides_by_the_tokens_drawn_at_once(microbatches, generation_batches, divisors):
+    loop = {"microbatches": microbatches, "generation_batches": generation_batches}
+    case = replace(PAIRS, objective="grpo-dapo", **loop)
+    run = kit.model_training(case, Context())
+    for sample, divisor in enumerate(divisors):
+        (run.terms([sample])["items"] / divisor).backward()
+        if (sample + 1) % microbatches == 0:
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    verdict = verdict_of(case, run.observation())
+    assert not verdict.mismatches
+    assert not verdict.weak
+
+
+def test_a_truncated_completion_has_no_items():
+    tokens = np.where((TOKENS == 1) & (np.arange(4) == 0)[:, None], 2, TOKENS)
+    case = replace(PAIRS, objective="grpo-dapo", tokens=tokens, mask_truncated=True)
+    assert case.items.tolist() == [0, 2, 3, 2]

@@ -29,7 +29,7 @@ class SamplesCase(Epochs):
     """What the operations on a real model share."""
 
     tokens: IntArray
-    """[N, S]. A row ends with token 1, and is padded with 0. Only row n has token 8 + n."""
+    """[N, S]. A whole row ends with token 1, and is padded with 0. Only row n has token 8 + n."""
     labels: IntArray
     """[N, T], with −100 where there is no target."""
     seed: int = 0
@@ -75,6 +75,11 @@ class SamplesCase(Epochs):
     def mean_over(self) -> Literal["window", "rank", "microbatch"]:
         """The items that are averaged together. Those means then count alike."""
         raise NotImplementedError
+
+    @property
+    def counted_together(self) -> int:
+        """If not 0, so many microbatches take the place of the window in `mean_over`."""
+        return 0
 
     @property
     def is_regrouped(self) -> bool:

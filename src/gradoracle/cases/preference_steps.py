@@ -8,7 +8,14 @@ import numpy as np
 from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.arrays import IntArray
 from gradoracle.cases.facts import Operation
-from gradoracle.cases.model_steps import FLOAT32_SUMS, SAMPLES_CHOICES, SHORT_WINDOW, SamplesCase
+from gradoracle.cases.model_steps import (
+    END,
+    FLOAT32_SUMS,
+    PAD,
+    SAMPLES_CHOICES,
+    SHORT_WINDOW,
+    SamplesCase,
+)
 from gradoracle.cases.training import STEP_FORMATS
 
 Objective = Literal[
@@ -75,6 +82,11 @@ class PreferenceCase(SamplesCase):
     """GRPO divides the logits by it."""
     scale_rewards: bool = True
     """Whether GRPO divides a group's advantages by their standard deviation plus 1e-4."""
+    generation_batches: int = 0
+    """The microbatches for which GRPO draws completions at once, if not K. A divisor of K; or
+    all of a single epoch's, which the anchor has then drawn."""
+    mask_truncated: bool = False
+    """Whether GRPO ignores a completion that lacks token 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,8 +118,22 @@ class PreferenceCase(SamplesCase):
         return "classification" if self.method == "reward" else "causal"
 
     @property
+    def targets(self) -> IntArray:
+        """The labels that count. GRPO's may also be ignored inside a completion."""
+        is_dropped = self.mask_truncated & ~(self.tokens == END).any(1, keepdims=True)
+        return np.where(is_dropped, IGNORED_LABEL, self.labels)
+
+    @property
+    def counted_together(self) -> int:
+        return self.generation_batches
+
+    @property
+    def is_off_policy(self) -> bool:
+        return self.generation_batches > self.microbatches
+
+    @property
     def items(self) -> IntArray:
-        tokens = (self.labels != IGNORED_LABEL).sum(1)
+        tokens = (self.targets != IGNORED_LABEL).sum(1)
         return np.asarray(tokens if self.objective in _TOKEN_MEANS else np.ones_like(tokens))
 
     @property
@@ -119,7 +145,12 @@ class PreferenceCase(SamplesCase):
 
     def trait_table(self) -> dict[str, bool]:
         methods = {name.partition("-")[0] for name in get_args(Objective)} - {"dpo"}
+        completions = (self.tokens != PAD).sum(1) - self.prompt_lengths
         return super().trait_table() | {
+            "several-generations-in-a-window": 0 < self.generation_batches < self.microbatches,
+            "off-policy": self.is_off_policy,
+            "truncated-completion-masked": (self.targets != self.labels).any().item(),
+            "masked-tokens": ((self.labels != IGNORED_LABEL).sum(1) < completions).any().item(),
             **{name: self.objective == name for name in get_args(Objective) if "-" in name},
             **{name: self.method == name for name in sorted(methods)},
             "further-term": self.term_weight > 0,
@@ -140,6 +171,10 @@ PREFERENCE_STEPS = Operation(
         "tail_weight": (1.0, 1.0, 1.0, 0.25),
         "pair_weights": (False, False, False, True),
         **SAMPLES_CHOICES,
+    },
+    extras={
+        "generations": ("each-window", "more-often", "once"),
+        "completion_mask": ("none", "truncated", "tokens"),
     },
     conventions={"short_window": SHORT_WINDOW},
     formats=STEP_FORMATS,
