@@ -20,6 +20,12 @@ from gradoracle.backends.torch.loops import fsdp2
 from gradoracle.backends.torch.tensor_parallel import Plan
 from gradoracle.cases import Mesh
 
+_MISTAKES_PARTIAL_SUMS = torch.__version__ < "2.13"
+_REDISTRIBUTED = (
+    "gradients were redistributed to their parameters' placements, because torch 2.6 takes the "
+    "norm of a partial sum wrongly, and does not zero one in place"
+)
+
 
 def device_mesh(mesh: Mesh, context: Context) -> DeviceMesh:
     """With the axes that have several ranks."""
@@ -104,6 +110,8 @@ class DeviceMeshLoop(MeshLoop):
             with self.loss_context():
                 losses.append(self.loss(logits, labels))
                 self._scaler.scale(losses[-1] / case.passes_averaged).backward()
+        if case.mesh.tensor > 1 and _MISTAKES_PARTIAL_SUMS:
+            self._reduce_partial_gradients()
         self._scaler.unscale_(self.optimizer)
         return losses
 
@@ -139,6 +147,12 @@ class DeviceMeshLoop(MeshLoop):
         self._scaler.update()
         return not calls and not was_told
 
+    def _reduce_partial_gradients(self) -> None:
+        for each in self.trainable():
+            if each.grad is not None and each.grad.placements != each.placements:
+                each.grad = each.grad.redistribute(placements=each.placements)
+                self.notes += (_REDISTRIBUTED,) * (_REDISTRIBUTED not in self.notes)
+
     def _share_overflow(self) -> bool:
         """Whether this rank had missed one. It must skip all the same, or the ranks would hang."""
         (found,) = self._scaler._found_inf_per_device(self.optimizer).values()
@@ -146,7 +160,7 @@ class DeviceMeshLoop(MeshLoop):
         dist.all_reduce(found, dist.ReduceOp.MAX)
         if bool(found) == own:
             return False
-        self.notes = ("a rank whose GradScaler missed an overflow was made to skip the step",)
+        self.notes += ("a rank whose GradScaler missed an overflow was made to skip the step",)
         return True
 
     def _plant_at_first_call(self) -> None:

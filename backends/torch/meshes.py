@@ -30,7 +30,7 @@ _FSDP: Options = {"shard_each_module": (False, True), "float32_master": (False, 
 _FSDP2: Options = _FSDP | {"reshard_after_forward": (True, False)}
 _SYNCS: Options = {"syncs": ("last-pass", "every-pass")}
 _PIPELINE: Options = _LOOP | {
-    "scale_grads": (False, True, True) if pipeline.SCALES_GRADIENTS else (False,),
+    "scale_grads": (False, True, True),
     "shapes": ("given", "given", "inferred"),
     "outputs_may_be_views": _SELDOM,
     "evaluates_first": _SELDOM if pipeline.EVALUATES else (False,),
@@ -66,7 +66,9 @@ def _pipeline(name: str, axes: tuple[str, ...], options: Options) -> Variant:
         offers=(*_OFFERS, "calls", "split_vocabulary"),
         options=_PIPELINE | options,
         limits=limit_without(lacks_none, "other schedule", schedule=tuple(pipeline.SCHEDULES)),
-        unsupported=unsupported_without(pipeline.INFERS_SHAPES, "stages that infer their shapes")
+        unsupported=unsupported_without(
+            pipeline.WAITS_FOR_EACH_TRANSFER, "pipelines that run on gloo"
+        )
         | (FSDP_UNSUPPORTED if "shard" in axes else {}),
     )
 

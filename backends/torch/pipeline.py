@@ -1,6 +1,5 @@
 """The schedules of `torch.distributed.pipelining`. Each stage may be under DDP or FSDP2."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from gradoracle.backends.kit.loop import foreach
 from gradoracle.backends.kit.mesh_network import Stage
 from gradoracle.backends.kit.mesh_steps import Named
-from gradoracle.backends.kit.releases import require
 from gradoracle.backends.kit.tensors import to_tensor
 from gradoracle.backends.torch.mesh_loop import DeviceMeshLoop
 from gradoracle.cases.mesh_steps import ONE_STAGE_EACH, Work
@@ -32,9 +30,8 @@ _CLASSES = {
 SCHEDULES = {
     name: found for name, title in _CLASSES.items() if (found := getattr(pipelining, title, None))
 }
-_STAGE_ARGUMENTS = inspect.signature(pipelining.PipelineStage).parameters
-INFERS_SHAPES = _STAGE_ARGUMENTS["input_args"].default is None
-SCALES_GRADIENTS = "scale_grads" in inspect.signature(pipelining.ScheduleGPipe).parameters
+WAITS_FOR_EACH_TRANSFER = hasattr(pipelining.schedules, "_wait_batch_p2p")
+"""Earlier schedules wait only for the last of a batch, and so hang on gloo."""
 EVALUATES = hasattr(pipelining.ScheduleGPipe, "eval")
 
 _TABLE = "embedding.weight"
@@ -96,7 +93,7 @@ class PipelineLoop(DeviceMeshLoop):
             stages[0] if case.schedule in ONE_STAGE_EACH else stages,
             self._in_a_call,
             lambda logits, labels: self.loss(logits, labels) / self._divisor,
-            **({"scale_grads": scales} if SCALES_GRADIENTS else {}),
+            scale_grads=scales,
         )
 
     def passes(self) -> Any:
@@ -122,7 +119,6 @@ class PipelineLoop(DeviceMeshLoop):
         return losses
 
     def clip_by_norm(self) -> Any:
-        require(hasattr(nn.utils, "get_total_norm"), "get_total_norm")
         case, counted = self.case, {name: each.grad for name, each in self.parameters().items()}
         if self.place["pipeline"]:
             counted.pop(_TABLE, None)

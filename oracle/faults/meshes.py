@@ -73,14 +73,19 @@ def part_held(case: MeshStepsCase, name: str, rank: int, axes: Sequence[str]) ->
     return mask
 
 
-def _norm_of_own_part(step: Step, axes: Sequence[str]) -> Outputs:
+def _norm_of_own_part(step: Step, axes: Sequence[str], shared: bool = False) -> Outputs:
+    """With `shared`, each rank along `tensor` takes its share of a replicated parameter's norm."""
     case, ranks = step.case, range(step.case.world_size)
     if case.clip != "norm" or any(case.mesh.sizes[axis] == 1 for axis in axes):
         return {}
     if (gradients := step.staged("gradient", lambda: step.gradients)) is None:
         return {}
     parts = [{name: part_held(case, name, rank, axes) for name in gradients} for rank in ranks]
-    norms = [step.norm({n: g * own[n] for n, g in gradients.items()}) for own in parts]
+    share = case.mesh.tensor ** (-1 / case.norm_type) if shared else 1
+    counted = {
+        n: g * share if case.network.split_axis(n) is None else g for n, g in gradients.items()
+    }
+    norms = [step.norm({n: g * own[n] for n, g in counted.items()}) for own in parts]
     factors = list(map(step.factor, norms))
 
     def clipped(name: str, rank: int) -> Array:
@@ -156,6 +161,7 @@ def _overflow_of_one_shard(case: MeshStepsCase, rounding: Rounding, facts: Facts
 def _suspects() -> Iterator[Suspect]:
     for axes in (*([axis] for axis in _SHARDING_AXES), ["shard", "tensor"]):
         yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=axes)))
+    yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=["tensor"], shared=True)))
     yield NORM_OF_ONE_STAGE(each_step(partial(_norm_of_own_part, axes=["pipeline"])))
     for axis in ("tensor", "expert", "pipeline", "sequence", "data"):
         yield COUNTED_PER_SHARD(each_step(partial(_counted_per_shard, axis=axis)))
