@@ -15,6 +15,7 @@ from rich.text import Text
 
 from gradoracle.cases.case import counted
 from gradoracle.errors import ExitStatus
+from gradoracle.names import LEFT_TO_STANDARD
 from gradoracle.reports import highlights, overview
 from gradoracle.reports.entry import SUGGESTIONS
 from gradoracle.reports.model import Report, Result
@@ -192,10 +193,14 @@ def _asides(report: Report, verbose: bool) -> Iterator[Text]:
         for name, (_, advice) in overview.stale_entries(report).items()
     ]
     by_reason: dict[tuple[str, str], list[overview.Unchecked]] = defaultdict(list)
+    checked_any, slow = any(result.checked for result in report.results), 0
     for group in overview.unchecked(report):
-        if group.status != "unsupported" or not any(r.checked for r in report.results):
+        if group.reason.endswith(LEFT_TO_STANDARD) and checked_any and not verbose:
+            slow += len(group.results)
+        elif group.status != "unsupported" or not checked_any:
             by_reason[group.status, group.reason].append(group)
-    unchecked = []
+    left_out = f"{counted(slow, 'cell')} that would take longer{LEFT_TO_STANDARD}"
+    unchecked = [_labelled("NOT RUN", left_out, _STYLES["not-run"])] if slow else []
     for (status, reason), groups in by_reason.items():
         first = groups[0]
         about = ", ".join(dict.fromkeys(group.backend for group in groups))

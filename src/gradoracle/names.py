@@ -12,6 +12,8 @@ DTYPES = ("float64", "float32", "bfloat16", "float16")
 ZERO_STAGES = (0, 1, 2, 3)
 REAL_SIZE = "real-size"
 """In the id of each property that needs large tensors."""
+LEFT_TO_STANDARD = "; use --profile standard"
+"""How the reason ends for which the quick profile leaves a cell out."""
 
 DEFAULT_OUT = "gradoracle-report"
 DEFAULT_TIMEOUT = 60.0

@@ -1,6 +1,7 @@
 """A variant's `axes` lay its ranks out. All else follows its meshes."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,12 +9,15 @@ from hypothesis import strategies as st
 from in_process import cases_of
 
 from gradoracle import Context
+from gradoracle.backends.kit.quick import quick_in
 from gradoracle.backends.loading import Loaded
 from gradoracle.cases import Mesh, Variant
 from gradoracle.cases.clipping import CLIP_BY_VALUE
 from gradoracle.cases.counterexample import Counterexample
 from gradoracle.cases.mesh import AXES, meshes_along
-from gradoracle.engine.plan import runnable_cells
+from gradoracle.engine.plan import plan, runnable_cells
+from gradoracle.engine.selection import Selection
+from gradoracle.engine.trial import RunnableCell
 from gradoracle.errors import BadInput
 from gradoracle.ranks.performing import perform
 
@@ -52,3 +56,19 @@ def test_each_mesh_uses_all_ranks_and_all_its_axes(axes, ranks):
 def test_bad_axes_are_refused(axes):
     with pytest.raises(BadInput, match=r"axis"):
         CLIP_BY_VALUE.validate(Variant(name="v", operation="clip_by_value", axes=axes))
+
+
+@pytest.mark.parametrize(
+    ("filters", "run"),
+    [
+        ({}, {"float32"}),
+        ({"matching": ("by-value",)}, {"float32"}),
+        ({"dtypes": ("float16",)}, {"float16"}),
+    ],
+)
+def test_a_slow_cell_runs_where_none_stands_in_for_it(filters, run):
+    variant = Variant(name="v", operation="clip_by_value")
+    variants = tuple(quick_in(variant, ("clipping/by-value",), "float32"))
+    ranks = SimpleNamespace(load=lambda _: Loaded("torch", "1", variants))
+    planned = plan(Selection(backends=("torch",), **filters), ranks)
+    assert {item.cell.dtype for item in planned if isinstance(item, RunnableCell)} == run

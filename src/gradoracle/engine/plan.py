@@ -1,6 +1,6 @@
 """From a selection to the cells of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, product
 from typing import cast
@@ -17,7 +17,7 @@ from gradoracle.engine.results import bare_result
 from gradoracle.engine.selection import Selection
 from gradoracle.engine.trial import RunnableCell
 from gradoracle.errors import BadInput, CouldNotCheck
-from gradoracle.names import DTYPES, FAMILIES, REAL_SIZE, SELECTABLE_FAMILIES
+from gradoracle.names import DTYPES, FAMILIES, LEFT_TO_STANDARD, REAL_SIZE, SELECTABLE_FAMILIES
 from gradoracle.ranks.pool import RankPool
 from gradoracle.reports.model import Result, Status
 
@@ -109,14 +109,14 @@ def _plan_backend(
         yield from (Result.for_family(each, spec, device, status, str(error)) for each in families)
         return
     for world_size in selection.effective_world_sizes:
-        for runnable in runnable_cells(spec, backend, world_size, device):
-            if not _is_selected(runnable, selection):
-                continue
-            unsupported = {**runnable.variant.gaps, **runnable.variant.unsupported}
-            if reason := unsupported.get(runnable.cell.dtype) or unsupported.get(device):
+        cells = runnable_cells(spec, backend, world_size, device)
+        selected = [each for each in cells if _is_selected(each, selection)]
+        left_out = _left_out_of_quick(selected, selection) if selection.profile == "quick" else {}
+        for runnable in selected:
+            if reason := _why_unsupported(runnable):
                 yield bare_result(runnable, "unsupported", reason)
-            elif selection.profile == "quick" and (reason := _why_slow(runnable)):
-                yield bare_result(runnable, "not-run", f"{reason}; use --profile standard")
+            elif reason := left_out.get(runnable.cell.id):
+                yield bare_result(runnable, "not-run", reason + LEFT_TO_STANDARD)
             elif devices is not None and world_size > devices:
                 reason = f"this machine has only {counted(devices, f'{device} device')}"
                 reason += "; --share-device lets ranks share"
@@ -126,8 +126,23 @@ def _plan_backend(
                 yield runnable
 
 
-def _why_slow(runnable: RunnableCell) -> str | None:
-    return runnable.variant.builds or runnable.variant.slow_for.get(runnable.prop.id)
+def _why_unsupported(runnable: RunnableCell) -> str | None:
+    unsupported = {**runnable.variant.gaps, **runnable.variant.unsupported}
+    return unsupported.get(runnable.cell.dtype) or unsupported.get(runnable.cell.device)
+
+
+def _left_out_of_quick(cells: Sequence[RunnableCell], selection: Selection) -> dict[str, str]:
+    """A slow cell runs after all if the user's filters leave none to stand in for it."""
+    cells = [each for each in cells if not _why_unsupported(each)]
+    slow = {each.cell.id: each.variant.slow_for.get(each.prop.id) for each in cells}
+    running = {each.cell.variant for each in cells if not slow[each.cell.id]}
+    is_narrowed = bool(selection.dtypes or selection.zero_stages or selection.matching)
+    reasons = {
+        each.cell.id: each.variant.builds
+        or (slow[each.cell.id] if each.cell.variant in running or not is_narrowed else None)
+        for each in cells
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _obstacle(spec: str) -> str | None:
