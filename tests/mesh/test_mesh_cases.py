@@ -48,7 +48,7 @@ def test_a_schedule_deals_the_stages(schedule, stages):
     ],
 )
 def test_a_few_cases_reach_the_hard_layouts(axes, world_size, traits):
-    cases = cases_on(CLIPPING, axes, world_size, "bfloat16" if world_size == 4 else "float64")
+    cases = cases_on(CLIPPING, axes, world_size, count=20)
     assert traits <= set().union(*(case.traits for case in cases))
     assert {"over-limit" in case.traits for case in cases} == {False, True}
     assert all(MeshStepsCase.from_json(case.to_json()).digest == case.digest for case in cases)
