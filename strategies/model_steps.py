@@ -37,6 +37,12 @@ _NOT_SMOOTH = ("dpo-hinge", "dpo-aot", "dpo-aot_unpaired")
 @st.composite
 def model_cases(draw: st.DrawFn, space: Space) -> ModelCase:
     task, loss = space.choose(draw, "task"), space.choose(draw, "loss")
+    auxiliary = 0.0
+    if "causal" in space.choices["task"] and "built-in" in space.choices["loss"]:
+        # Drawn on its own: as one choice among a causal model's, it would be too rare.
+        auxiliary = space.choose(draw, "auxiliary")
+    if auxiliary:
+        task, loss = "causal", "built-in"
     built_in = loss == "built-in"
     offered = ("rebalanced",) + ("flattened", "packed") * (task == "causal")
     drawn = [name for name in offered if built_in and space.choose(draw, name)]
@@ -59,7 +65,7 @@ def model_cases(draw: st.DrawFn, space: Space) -> ModelCase:
         labels=labels,
         task=task,
         loss=loss,
-        auxiliary=space.choose(draw, "auxiliary") * (task == "causal" and built_in),
+        auxiliary=auxiliary,
         label_smoothing=space.choose(draw, "label_smoothing") * (can_smooth and not by_probability),
         weighted_by_probability=by_probability,
         average_across_ranks=space.choose(draw, "average_across_ranks"),
