@@ -47,7 +47,9 @@ def model_cases(draw: st.DrawFn, space: Space) -> ModelCase:
     offered = ("rebalanced",) + ("flattened", "packed") * (task == "causal")
     drawn = [name for name in offered if built_in and space.choose(draw, name)]
     batching = drawn[-1] if drawn else "padded"
-    count, loop = _draw_loop(draw, space, whole_windows=batching == "rebalanced")
+    # Only a microbatch's own mean is divided by the window's length, so it gets more short ones.
+    short_in = 2 if loss == "own-mean" else 3
+    count, loop = _draw_loop(draw, space, whole_windows=batching == "rebalanced", short_in=short_in)
     if batching == "packed":
         # About three samples share a row, and the number of updates is the library's.
         count, loop = count * 2, loop | {"epochs": 1, "drop_last": False, "interruption": "none"}
@@ -164,14 +166,19 @@ def _masked(
 
 
 def _draw_loop(
-    draw: st.DrawFn, space: Space, *, whole_batches: bool = False, whole_windows: bool = False
+    draw: st.DrawFn,
+    space: Space,
+    *,
+    whole_batches: bool = False,
+    whole_windows: bool = False,
+    short_in: int = 3,
 ) -> tuple[int, dict[str, Any]]:
     """The number of samples, and the fields that say how they are gone through."""
     batch_size = 2 if whole_batches else between(draw, 1, 2)
     full_size = batch_size * space.world_size
     microbatches = pick(draw, (1, 2, 2, 2, 2, 2, 3, 3))
     batches = microbatches * pick(draw, (1, 1, 2) if microbatches < 3 else (1,))
-    if microbatches > 1 and not whole_windows and sometimes(draw, 3):
+    if microbatches > 1 and not whole_windows and sometimes(draw, short_in):
         batches = microbatches * (not sometimes(draw, 4)) + between(draw, 1, microbatches - 1)
     epochs = 1 + (batches <= 3 and sometimes(draw, 4))
     interruption = space.choose(draw, "interruption")

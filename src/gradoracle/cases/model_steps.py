@@ -159,6 +159,8 @@ class ModelCase(SamplesCase):
             **{f"{task}-task": self.task == task for task in get_args(Task)[1:]},
             **{f"{loss}-loss": self.loss == loss for loss in get_args(Loss)[1:]},
             **{name: self.batching == name for name in get_args(Batching)[1:]},
+            "own-means-in-short-window": self.loss == "own-mean"
+            and self.batches_per_epoch % self.microbatches > 0,
             "sequence-without-labels": not self.items.all(),
             "first-label-ignored": self.task == "causal" and not counted_first,
             "mean-of-rank-means": not self.average_across_ranks,
