@@ -21,7 +21,10 @@ from gradoracle.names import ZERO_STAGES
 
 _ENGINE = deepspeed.DeepSpeedEngine
 _CAN_SUM = hasattr(deepspeed.runtime.constants, "GRADIENT_ALLREDUCE_OP")
-_COUNTED = ("counted", "tensor_backward", "bare_backward")
+_COUNTED = ("counted", "around_engine", "tensor_backward", "bare_backward")
+_PLAIN_FOR_ONE_GRAPH = (
+    "several backward calls on one graph ran without offload, and through engine.backward alone"
+)
 
 
 class _EngineLoop(Loop):
@@ -74,6 +77,15 @@ class _EngineLoop(Loop):
             self._block.close()
             self.model.set_gradient_accumulation_boundary(True)
 
+    def forward(self, inputs: Any) -> Any:
+        if self._style != "around_engine":
+            return super().forward(inputs)
+        # The last term comes from the module itself, as a penalty or a second head would.
+        last = max(at for at, each in enumerate(inputs) if each is not None)
+        through = [each * 0 if at == last else each for at, each in enumerate(inputs)]
+        around = [each if at == last else None for at, each in enumerate(inputs)]
+        return super().forward(through) + self.model.module(around)
+
     def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
         if self._style == "tensor_backward":
             self.model.scale(loss).backward(**arguments)
@@ -119,15 +131,17 @@ class _EngineLoop(Loop):
 
 
 def accumulate(case: AccumulationCase, context: Context) -> Observation:
+    said, given = notes(case.dtype), case.options
     if case.one_forward and context.zero_stage:
         # These forms of deepspeed-second-backward-on-one-graph have no model. See docs/calls.md.
         loop_style = case.options.get("loop")
         plain = {"offload": False, "loop": "counted" if loop_style in _COUNTED else loop_style}
         case = replace(case, options={**case.options, **plain})
+        said += (_PLAIN_FOR_ONE_GRAPH,) * (case.options != {"offload": False, **given})
     with ExitStack() as engines:
         loop = _EngineLoop(case, context, engines)
         witnesses = loop.session.owners()
-        return Observation(loop.accumulate(case), witnesses, notes(case.dtype))
+        return Observation(loop.accumulate(case), witnesses, said)
 
 
 def _style(case: AccumulationCase, context: Context) -> str:
@@ -169,7 +183,8 @@ def _loop_styles(stage: int) -> tuple[str, ...]:
         "unmanaged": hasattr(_ENGINE, "managed_gradient_accumulation"),
         "coalesced": stage > 0 and hasattr(_ENGINE, "coalesce_grad_reduction"),
     }
-    return ("counted",) * 3 + tuple(style for style, present in available.items() if present)
+    usual = ("counted",) * 3 + ("around_engine",) * (2 if stage < 3 else 0)
+    return usual + tuple(style for style, present in available.items() if present)
 
 
 def _variant(stage: int, dtypes: tuple[str, ...]) -> Variant:
