@@ -12,8 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.loop import scaler_settings
+from gradoracle.backends.kit.releases import preload
 from gradoracle.cases.network_steps import AnyStepsCase
 from gradoracle.errors import Unsupported
+
+preload("datasets", "transformers.integrations.deepspeed")
 
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch._dynamo  # The first optimizer imports it; here the host does, once
 from torch import nn
 
 from gradoracle.backends import Context
-from gradoracle.backends.kit.releases import unsupported_without
+from gradoracle.backends.kit.releases import preload, unsupported_without
 
 if os.environ.get("GRADORACLE_DEVICE") == "cpu":
     os.environ["DS_ACCELERATOR"] = "cpu"
@@ -25,10 +24,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 # Left on, the first group of ranks would compile a shared-memory transport for over a minute.
 __compatible_ops__["deepspeed_shm_comm"] = False
 
-# An engine imports these on first use, which would cost each new rank over a second.
-for _late in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep_layer"):
-    with suppress(ImportError):
-        import_module(f"deepspeed.{_late}")
+preload("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer")
 
 NO_FLOAT64 = {"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"}
 NEEDS_AUTOCAST = unsupported_without(
