@@ -146,6 +146,7 @@ class PreferenceCase(SamplesCase):
     def trait_table(self) -> dict[str, bool]:
         methods = {name.partition("-")[0] for name in get_args(Objective)} - {"dpo"}
         completions = (self.tokens != PAD).sum(1) - self.prompt_lengths
+        adds_up = min(self.microbatches, self.batches_per_epoch) > 1
         return super().trait_table() | {
             "several-generations-in-a-window": 0 < self.generation_batches < self.microbatches,
             "off-policy": self.is_off_policy,
@@ -153,6 +154,11 @@ class PreferenceCase(SamplesCase):
             "masked-tokens": ((self.labels != IGNORED_LABEL).sum(1) < completions).any().item(),
             **{name: self.objective == name for name in get_args(Objective) if "-" in name},
             **{name: self.method == name for name in sorted(methods)},
+            # Each method scales its own loss, so each must meet a window of several microbatches.
+            **{
+                f"{name}-accumulated": self.method == name and adds_up
+                for name in ("dpo", *sorted(methods))
+            },
             "further-term": self.term_weight > 0,
             "other-divergence": self.divergence != "reverse_kl",
             "weighted-tail": self.tail_weight != 1,
