@@ -1,35 +1,7 @@
 """The planted faults. A fault's name switches it on in the implementations."""
 
-from dataclasses import dataclass, field
-from enum import StrEnum
-
-
-class Kind(StrEnum):
-    FACTOR = "wrong constant factor"
-    DENOMINATOR = "wrong data-dependent denominator"
-    AXIS = "wrong axis, index or pairing"
-    LOST = "lost contribution"
-    STALE = "stale or aliased state"
-    SYNC = "missed synchronization"
-    FORMULA = "wrong norm or clip formula"
-    ORDER = "stage skipped or misordered"
-    PRECISION = "low-precision reduction"
-
-
-@dataclass(frozen=True)
-class Fault:
-    property_id: str
-    """Only this property's cells get the chance to catch it."""
-    name: str
-    kind: Kind
-    subtle: str = ""
-    """The two conditions that it needs at once, or its width."""
-    held_out: bool = field(default=False, kw_only=True)
-
-    @property
-    def family(self) -> str:
-        return self.property_id.partition("/")[0]
-
+from benchmarks.mesh_catalogue import MESH_FAULTS
+from benchmarks.planted import Fault, Kind
 
 _Row = tuple[str, Kind] | tuple[str, Kind, str]
 
@@ -238,7 +210,7 @@ _HELD_OUT: dict[str, list[_Row]] = {
     "accumulation/token-mean": [("a microbatch with no targets counts one", Kind.DENOMINATOR)],
 }
 
-FAULTS = tuple(
+FAULTS = MESH_FAULTS + tuple(
     Fault(property_id, *row, held_out=table is _HELD_OUT)
     for table in (_ROWS, _HELD_OUT)
     for property_id, rows in table.items()

@@ -49,7 +49,10 @@ class BenchCell:
 
     @property
     def quick_budget(self) -> int:
-        return PROFILES["quick"].cases_for(self.subject.variant, self.subject.prop)
+        subject = self.subject
+        # The false-alarm benchmark also asks for plain replicas on more ranks than `quick` has.
+        ranks = self.world_size if subject.variant.has_mesh else 1
+        return PROFILES["quick"].cases_for(subject.variant, subject.prop, ranks)
 
     def observe(
         self, case: Case, fault: str | None = None, style: Style | None = None
@@ -80,10 +83,11 @@ class BenchCell:
 
 
 def cells_of(property_id: str, world_sizes: Iterable[int] | None = None) -> Iterator[BenchCell]:
-    sizes = world_sizes or PROFILES["quick"].world_sizes
+    quick, (prop, variant) = PROFILES["quick"], _declared(property_id)
+    further = [size for size, belongs in quick.only_for.items() if belongs(variant, prop)]
+    sizes = world_sizes or (*quick.world_sizes, *further)
     for world_size in sizes if IMPLEMENTATIONS[property_id].distributed else (1,):
-        prop, variant = _declared(property_id)
-        for dtype in prop.dtypes:
+        for dtype in prop.dtypes if variant.runs_on(world_size) else ():
             if dtype in variant.dtypes:
                 yield BenchCell(property_id, dtype, world_size)
 
@@ -105,12 +109,13 @@ def _declared(key: str) -> tuple[Property, Variant]:
     property_id, _, mode = key.partition(" ")
     implementation, prop = IMPLEMENTATIONS[key], all_properties()[property_id]
     return prop, Variant(
-        name="tf32" if mode == "tf32" else "bench",
+        name="bench" if mode in ("", "autocast") else mode,
         operation=prop.operation.name,
         max_ranks=None,
         limits=implementation.limits,
         cost=implementation.cost,
         **MODES.get(mode, {}),
+        **implementation.facts,
     )
 
 

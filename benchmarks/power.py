@@ -9,9 +9,10 @@ from statistics import median_low
 
 import numpy as np
 
-from benchmarks.catalogue import FAULTS, Fault
+from benchmarks.catalogue import FAULTS
 from benchmarks.cells import BenchCell, cells_of, in_parallel
 from benchmarks.implementations import IMPLEMENTATIONS
+from benchmarks.planted import Fault
 from benchmarks.tables import print_table
 from benchmarks.tolerances import RULES, rejecting
 from gradoracle.cases import FORMATS, Observation, quantity_of
@@ -42,14 +43,14 @@ def score(job: tuple[BenchCell, int, Sequence[Fault]]) -> Score:
         for fault, rules in result.caught.items():
             if fair - rules:
                 seen = cell.observe(case, fault.name)
-                if not _same(seen, correct):
+                if not are_same(seen, correct):
                     rules |= fair & rejecting(cell.judge(case, seen), seen, cell.dtype)
         if (smallest := _smallest_scale(cell, verdict, correct[0])) < np.inf:
             result.scale_errors.append(smallest)
     return result
 
 
-def _same(first: Sequence[Observation], second: Sequence[Observation]) -> bool:
+def are_same(first: Sequence[Observation], second: Sequence[Observation]) -> bool:
     def content(seen: Observation) -> list[object]:
         both = (*seen.outputs.items(), *seen.witnesses.items())
         return [(name, np.shape(value), np.asarray(value).tobytes()) for name, value in both]

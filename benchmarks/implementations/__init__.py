@@ -21,9 +21,12 @@ from benchmarks.implementations import (
     sketches,
     tiling,
 )
+from benchmarks.implementations.mesh import pieces, steps
 from benchmarks.machine import Machine
-from gradoracle.cases import Observation, Only
+from gradoracle.cases import Observation, Only, Operation
 from gradoracle.cases.facts import Cost
+from gradoracle.cases.mesh_pieces import PARALLEL_LAYER, PARALLEL_LOSS
+from gradoracle.cases.mesh_steps import MESH_STEPS
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Implementation:
     """As most real backends declare for this property, so that it gets as few cases as they do."""
     distributed: bool = False
     limits: Mapping[str, Only] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else its variant declares."""
 
 
 _LINEAR = {"layer": Only(("linear",), "it forms no patches")}
@@ -74,7 +79,7 @@ IMPLEMENTATIONS = {
     "accumulation/preference": Implementation(models.steps, "heavy", distributed=True),
     "accumulation/token-mean": Implementation(accumulation.token_mean, "medium", distributed=True),
 }
-"""By the property's id, which may be followed by a space and one of `MODES`."""
+"""By the property's id, which may be followed by a space and one of `MODES` or `LAYOUTS`."""
 
 MODES: dict[str, dict[str, Any]] = {
     "autocast": {"autocast": True},
@@ -91,4 +96,34 @@ IMPLEMENTATIONS |= {
     f"{property_id} {mode}": replace(IMPLEMENTATIONS[property_id], cost="medium")
     for mode, property_ids in _IN_MODES.items()
     for property_id in property_ids
+}
+
+LAYOUTS = (
+    *("tensor", "sequence", "pipeline", "expert"),
+    *("shard-tensor", "pipeline-data", "data-expert"),
+)
+"""The axes of each mesh."""
+
+
+def _on_mesh(run: Any, operation: Operation, layout: str, cost: Cost) -> Implementation:
+    axes = tuple(layout.split("-"))
+    # Its experts are not split along `tensor`, and each rank routes whole examples.
+    routes = not {"tensor", "sequence"} & set(axes)
+    has_tokens = "tensor" in axes and operation is not PARALLEL_LOSS
+    facts = {
+        "axes": axes,
+        "offers": tuple(extra for extra in operation.extras if routes or extra != "experts"),
+        "options": {"sequence_parallel": (False, True)} if has_tokens else {},
+    }
+    return Implementation(run, cost, distributed=True, facts=facts)
+
+
+IMPLEMENTATIONS |= {
+    "tiling/parallel-layer tensor": _on_mesh(pieces.layer, PARALLEL_LAYER, "tensor", "medium"),
+    "tiling/parallel-loss tensor": _on_mesh(pieces.loss, PARALLEL_LOSS, "tensor", "medium"),
+    **{
+        f"{family}/mesh {layout}": _on_mesh(steps.steps, MESH_STEPS, layout, "heavy")
+        for family in ("accumulation", "clipping")
+        for layout in LAYOUTS
+    },
 }

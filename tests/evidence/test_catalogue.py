@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from benchmarks.catalogue import FAULTS, Kind
+from benchmarks.catalogue import FAULTS
 from benchmarks.cells import BenchCell, cells_of
+from benchmarks.planted import Kind
 from benchmarks.tolerances import RULES, rejecting
 from gradoracle.cases import Observation
 from gradoracle.cases.clipping import NormClipCase

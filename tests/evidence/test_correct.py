@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 from in_process import bench_cases
 
-from benchmarks.cells import cells_of
+from benchmarks.cells import BenchCell, cells_of
 from benchmarks.implementations import IMPLEMENTATIONS
 from benchmarks.machine import STYLES, Machine
+from gradoracle.cases import Mesh
+from gradoracle.cases.mesh_network import Experts, MeshNetwork, Unit
+from gradoracle.cases.mesh_steps import MeshStepsCase
+from gradoracle.cases.network import Block, Dense
 
-CELLS = [cell for property_id in IMPLEMENTATIONS for cell in cells_of(property_id, [3])]
+CELLS = [
+    cell
+    for property_id in IMPLEMENTATIONS
+    for cell in cells_of(property_id, [3])
+    # A mesh's cases are slow to judge, and those of clipping have every output.
+    if not cell.subject.variant.has_mesh
+    or (cell.dtype == "bfloat16" and cell.family != "accumulation")
+]
 
 
 @pytest.mark.parametrize("cell", CELLS, ids=lambda cell: cell.subject.cell.id)
@@ -27,3 +38,23 @@ def test_the_styles_really_round_differently():
     sums = {float(Machine("float32", style).sum(values)) for style in STYLES if not style.wider}
     assert len(sums) == 4
     assert list(sums) == pytest.approx([values.sum()] * 4, rel=1e-4)
+
+
+def test_a_softmax_over_the_chosen_experts_passes_where_one_takes_almost_all():
+    cell, random = BenchCell("accumulation/mesh expert", "float32", 2), np.random.default_rng(0)
+
+    def dense():
+        return Dense(weight=random.integers(1, 8, (2, 2)) / 8)
+
+    for lead in (6.0, 7.0, 8.0, 9.0):
+        router = Dense(weight=np.array([[lead, 0], [0, 0]]))
+        pair = tuple(Block(up=dense(), down=dense()) for _ in range(2))
+        experts = Experts(router=router, experts=pair, top_k=2, renormalized=True)
+        case = MeshStepsCase(
+            dtype="float32",
+            mesh=Mesh(expert=2),
+            network=MeshNetwork(blocks=(Unit(body=experts),), head=dense()),
+            inputs=np.ones((1, 2, 1, 1, 1, 2)),
+            labels=np.zeros((1, 2, 1, 1, 1), int),
+        )
+        assert cell.verdict(case).mismatches == ()
