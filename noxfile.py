@@ -108,9 +108,8 @@ def optax(session: nox.Session) -> None:
 
 @on_base
 def smoke(session: nox.Session) -> None:
-    """The half of `quick` that is in float32 and float16, which keeps the default run short."""
-    dtypes = ("--dtype", "float32", "--dtype", "float16")
-    _run(session, _every_backend(session), REPORTS / "smoke", *dtypes, *session.posargs)
+    """A sample of `quick` from all backends, which keeps the default run short."""
+    _run(session, _every_backend(session), REPORTS / "smoke", "--shard", "1/16", *session.posargs)
 
 
 @on_base

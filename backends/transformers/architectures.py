@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub.constants
 import torch
 import transformers
+import transformers.pytorch_utils
 from packaging.version import Version
 from transformers.models.auto import modeling_auto
 
@@ -151,7 +152,8 @@ def _with_lora(model: Any, case: SamplesCase) -> Any:
     require(HAS_PEFT, "peft beside it")
     import peft
 
-    linear = (n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D"))
+    kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    linear = (name for name, module in model.named_modules() if isinstance(module, kinds))
     targets = [name for name in linear if not _HEADS.search(name) and "expert" not in name]
     task = _PEFT_TASKS.get(case.kind, "CAUSAL_LM")
     config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=targets, task_type=task)

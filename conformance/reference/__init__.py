@@ -1,7 +1,7 @@
 """What each operation asks of an adapter, in words. `explain` and the docs both print these.
 
-A module has the name of the page that shows it. A case's fields are described where they are
-defined, by their docstrings.
+A module has the name of the page in docs/operations that shows it. A case's fields are
+described where they are defined, by their docstrings.
 """
 
 from collections.abc import Mapping

@@ -94,7 +94,7 @@ def test_warnings_are_sentences_and_tiling_comes_last(run, tmp_path):
     lines = [line for line in text.splitlines() if line.startswith("WARNING")]
     assert status == ExitStatus.CONFORMS
     assert lines[0].startswith("WARNING With optimizer offload, a gradient set by safe_set_full")
-    (tiling,) = (line for line in lines if "til" in line)
+    (tiling,) = (line for line in lines if "tiling" in line)
     assert "If your code calls deepspeed's tiling functions" in tiling
     assert "deepspeed's optimizer functions" in text
     assert sum("tiling-" in remark for _, remark in report.runs[0].remarks) > 2

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.operation_tables import current_page
-from benchmarks.requirement_tables import DOCS
+from benchmarks.operation_tables import current_page, file_of
 from gradoracle.backends.loading import operations
 from gradoracle.conformance.properties import all_properties
 from gradoracle.conformance.reference import pages
@@ -47,7 +46,7 @@ def test_an_operation_is_described_in_full(name):
 
 @pytest.mark.parametrize("page", pages(), ids=lambda page: page.name)
 def test_the_page_is_current(page):
-    text = (DOCS / f"{page.name}.md").read_text(encoding="utf-8")
+    text = file_of(page).read_text(encoding="utf-8")
     assert text == current_page(page), "run python -m benchmarks.operation_tables"
 
 

@@ -101,7 +101,7 @@ def test_captured_values_must_be_possible():
 
 @pytest.mark.parametrize("prop", PROPERTIES, ids=lambda prop: prop.id)
 def test_cases_reach_every_trait_and_survive_their_file(prop):
-    cases = cases_of(prop.id, 120)
+    cases = cases_of(prop.id, 120, offers=tuple(prop.operation.extras))
     assert {t for case in cases for t in case.traits} == {t for c in cases for t in c.trait_table()}
     for case in cases[:15]:
         assert type(case).from_json(case.to_json()).digest == case.digest

@@ -15,14 +15,15 @@ from gradoracle.backends import Context
 from gradoracle.backends.kit import repeated
 from gradoracle.backends.kit.tensors import snapshot
 from gradoracle.backends.kit.tiled import LossModel
+from gradoracle.backends.loading import Loaded
 from gradoracle.backends.torch.real_size import repeated_adam, repeated_clip
-from gradoracle.cases import Cell, Facts
+from gradoracle.cases import Facts, Variant
 from gradoracle.cases.limits import require_runnable
 from gradoracle.cases.real_size import MOST_ELEMENTS, REPEATED_LOSS, Axis
 from gradoracle.cases.tiling import Dense
 from gradoracle.conformance.properties import all_properties
 from gradoracle.engine.generation import Generator
-from gradoracle.engine.plan import _is_selected
+from gradoracle.engine.plan import _is_selected, runnable_cells
 from gradoracle.engine.selection import Selection
 from gradoracle.errors import Unsupported
 from gradoracle.oracle.expected import ByRow
@@ -191,7 +192,8 @@ def test_an_accelerator_gets_tensors_past_32_bit_offsets_from_a_small_file(name,
     [({}, False), ({"matching": ("real-size",)}, True), ({"profile": "standard"}, True)],
 )
 def test_quick_has_real_sizes_only_by_name(selection, selected):
-    cell = Cell(family="tiling", name="real-size-loss", backend="b", variant="v", dtype="float32")
+    variant = Variant(name="v", operation=REPEATED_LOSS.name)
+    cell = next(runnable_cells("b", Loaded("b", "1", (variant,)), 1, "cpu"))
     assert _is_selected(cell, Selection(**selection)) == selected
 
 

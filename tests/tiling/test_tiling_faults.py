@@ -80,7 +80,12 @@ def test_an_older_adapter_may_still_count_layout_warnings():
     assert verdict.mismatches == ()
 
 
-DEVIATIONS = read_deviations(path for path in builtin_deviation_files() if path.stem == "tiling")
+DEVIATIONS = [
+    each
+    for each in read_deviations(path for path in builtin_deviation_files() if path.stem == "tiling")
+    # This reference has no mesh. `nox -s second_faults` tries those entries on real ranks.
+    if each.counterexample.cell.mesh.tensor == 1
+]
 
 
 @pytest.mark.parametrize("deviation", DEVIATIONS, ids=lambda deviation: deviation.entry.id)

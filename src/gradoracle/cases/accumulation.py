@@ -1,4 +1,4 @@
-"""Cases of the accumulation family. docs/accumulation.md specifies each operation's outputs."""
+"""Cases of the accumulation family. docs/operations/accumulation.md has their outputs."""
 
 from dataclasses import dataclass
 from typing import Literal

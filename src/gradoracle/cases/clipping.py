@@ -1,4 +1,4 @@
-"""Cases of the clipping family. docs/clipping.md specifies each operation's outputs."""
+"""Cases of the clipping family. docs/operations/clipping.md has each operation's outputs."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The operations of the K-FAC family. docs/kfac.md specifies each one's outputs."""
+"""The operations of the K-FAC family. docs/operations/kfac.md has each one's outputs."""
 
 from gradoracle.cases.case import Scalar
 from gradoracle.cases.facts import Convention, Operation

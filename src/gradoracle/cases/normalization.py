@@ -1,4 +1,4 @@
-"""Cases of the normalization family. docs/normalization.md specifies each operation's outputs."""
+"""Cases of the normalization family. docs/operations/normalization.md has their outputs."""
 
 from dataclasses import dataclass
 

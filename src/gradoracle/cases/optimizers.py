@@ -1,4 +1,4 @@
-"""The operations in which an optimizer takes steps. docs/normalization.md specifies them."""
+"""The operations in which an optimizer takes steps. docs/operations/normalization.md has them."""
 
 from gradoracle.cases.case import Scalar
 from gradoracle.cases.facts import Convention, Operation

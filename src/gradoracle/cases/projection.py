@@ -1,4 +1,4 @@
-"""Cases of the projection family. docs/projection.md specifies each operation's outputs."""
+"""Cases of the projection family. docs/operations/projection.md has each operation's outputs."""
 
 from dataclasses import dataclass
 from typing import get_args

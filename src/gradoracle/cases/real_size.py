@@ -1,7 +1,7 @@
 """Cases at the sizes of real models, stored as a small pattern and the sizes that it fills.
 
 An output is reported in the pattern's shape, behind an axis of two: the least and the greatest of
-all the elements that are copies of each. docs/real-sizes.md specifies the operations.
+all the elements that are copies of each. docs/operations/real-sizes.md has the operations.
 """
 
 import math

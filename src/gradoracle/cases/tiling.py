@@ -1,4 +1,4 @@
-"""Cases of the tiling family. docs/tiling.md specifies each operation's outputs.
+"""Cases of the tiling family. docs/operations/tiling.md has each operation's outputs.
 
 Arrays of data start with the axes [ranks, microbatches]. One rank's one microbatch is a *pass*.
 """

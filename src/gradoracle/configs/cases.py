@@ -17,6 +17,7 @@ from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.clipping import ClippedStepsCase, window_norm
 from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.cases.training import StepsCase
+from gradoracle.cases.window import WORK_EXTRAS
 from gradoracle.configs.model import LOADER, MESH, STEP, Setup
 from gradoracle.strategies.accumulation import loader_cases
 from gradoracle.strategies.mesh_steps import mesh_step_cases
@@ -25,7 +26,8 @@ from gradoracle.strategies.training import draw_steps
 
 
 def cases_for(setup: Setup, space: Space) -> st.SearchStrategy[Case]:
-    space = replace(space, choices={**space.choices, "unused": ("never",)}, options=setup.options)
+    usual = {"unused": ("never",)} | dict.fromkeys(WORK_EXTRAS, (False,))
+    space = replace(space, choices={**space.choices, **usual}, options=setup.options)
     if setup.property_id == MESH:
         return _mesh_steps(setup, space)
     if setup.property_id == LOADER:
