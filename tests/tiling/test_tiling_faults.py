@@ -7,6 +7,8 @@ import pytest
 from in_process import signatures
 from tiling.reference import cases_of, checks_of, observe, verdict_of
 
+from benchmarks.implementations import IMPLEMENTATIONS
+from benchmarks.machine import Machine
 from gradoracle.backends.library import builtin_deviation_files
 from gradoracle.cases import Observation
 from gradoracle.verdict.deviations import read_deviations
@@ -80,12 +82,7 @@ def test_an_older_adapter_may_still_count_layout_warnings():
     assert verdict.mismatches == ()
 
 
-DEVIATIONS = [
-    each
-    for each in read_deviations(path for path in builtin_deviation_files() if path.stem == "tiling")
-    # This reference has no mesh. `nox -s second_faults` tries those entries on real ranks.
-    if each.counterexample.cell.mesh.tensor == 1
-]
+DEVIATIONS = read_deviations(path for path in builtin_deviation_files() if path.stem == "tiling")
 
 
 @pytest.mark.parametrize("deviation", DEVIATIONS, ids=lambda deviation: deviation.entry.id)
@@ -95,7 +92,8 @@ def test_no_known_deviation_hides_another_fault_on_its_own_case(deviation):
     case = deviation.counterexample.load_case(
         prop.operation.case_type, deviation.counterexample_path
     )
-    seen = observe(case)
+    sharded = IMPLEMENTATIONS.get(f"{prop.id} tensor")
+    seen = sharded.run(case, Machine(case.dtype)) if sharded else observe(case)
     for rank in seen:
         for name in rank.outputs:
             if "grad" in name:
