@@ -1,30 +1,22 @@
-"""Training steps on a mesh: a rank's data, its process groups, and the loop that records them."""
+"""Training steps on a mesh: a rank's data, and the loop that records them."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradoracle.backends.kit.mesh_network import Stage, reduced_loss
 from gradoracle.backends.kit.tensors import snapshot, to_tensor
 from gradoracle.backends.protocol import Context
-from gradoracle.cases import Mesh, Observation, Variant
+from gradoracle.cases import Observation, Variant
 from gradoracle.cases.mesh_steps import MeshStepsCase
 
 Named = Mapping[str, Any]
 """Tensors by the case's names for the parameters."""
-
-
-@cache
-def group_along(mesh: Mesh, *axes: str) -> Any:
-    """The process group of this rank's peers. Every rank must ask for it at the same point."""
-    groups = {tuple(mesh.peers(rank, *axes)) for rank in range(mesh.world_size)}
-    return dist.new_subgroups_by_enumeration(sorted(map(list, groups)))[0]
 
 
 class MeshLoop:

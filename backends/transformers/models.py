@@ -1,6 +1,6 @@
 """`Trainer` and `Seq2SeqTrainer` on the library's model classes, with every parameter judged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,9 +35,14 @@ _REBALANCES = hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
 
 
 def model_steps(case: ModelCase, context: Context) -> Observation:
+    return train_supervised(case, context, _trainer)
+
+
+def train_supervised(case: ModelCase, context: Context, trainer: Callable[..., Any]) -> Observation:
+    """`trainer` gets the case, the context, the run and the usual settings."""
     new_model = partial(build_model, case, context)
     run = ModelTraining(case, context, new_model())
-    return train(case, context, run, new_model, partial(_trainer, case, context, run))
+    return train(case, context, run, new_model, partial(trainer, case, context, run))
 
 
 def rows_of(case: ModelCase) -> list[dict[str, list[int]]]:

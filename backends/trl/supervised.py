@@ -10,11 +10,11 @@ from transformers import DataCollatorForSeq2Seq
 from gradoracle.backends import Context
 from gradoracle.backends.kit.model_training import ModelTraining
 from gradoracle.backends.kit.releases import require
-from gradoracle.backends.transformers.architectures import build_model, model_options
+from gradoracle.backends.transformers.architectures import model_options
 from gradoracle.backends.transformers.arguments import averaging
 from gradoracle.backends.transformers.losses import shifting_loss
-from gradoracle.backends.transformers.models import SEPARATES_PACKED, rows_of
-from gradoracle.backends.transformers.session import MODEL_OPTIONS, train
+from gradoracle.backends.transformers.models import SEPARATES_PACKED, rows_of, train_supervised
+from gradoracle.backends.transformers.session import MODEL_OPTIONS
 from gradoracle.backends.trl.configs import config_for, has, mentions, part
 from gradoracle.backends.trl.text import tokenizer_for, words
 from gradoracle.cases import Observation, Only, Variant
@@ -28,9 +28,7 @@ _FORMS += ("messages",) * has("sft", "assistant_only_loss")
 
 
 def model_steps(case: ModelCase, context: Context) -> Observation:
-    new_model = partial(build_model, case, context)
-    run = ModelTraining(case, context, new_model())
-    return train(case, context, run, new_model, partial(_trainer, case, context, run))
+    return train_supervised(case, context, _trainer)
 
 
 def _trainer(case: ModelCase, context: Context, run: ModelTraining, usual: dict[str, Any]) -> Any:
