@@ -10,7 +10,6 @@ from gradoracle.oracle.rounding.array import HANDLERS, Rounded
 from gradoracle.oracle.rounding.marks import (
     Axes,
     axes_of,
-    exact,
     fused,
     product,
     runs_of,
@@ -36,9 +35,10 @@ def _exact(function: Any, *operands: Any) -> Any:
 
 @_handles("add subtract multiply divide sqrt square power")
 def _rounded_once(ufunc: np.ufunc, *operands: Any) -> Any:
-    _first(operands).simulation.inspect(ufunc, [runs_of(each) for each in operands])
+    first, runs = _first(operands), [runs_of(each) for each in operands]
+    first.simulation.inspect(ufunc, runs)
     factors = {"multiply": operands, "divide": operands[1:]}.get(ufunc.__name__, ())
-    return stored(_exact(ufunc, *operands), only_underflow=any(map(_only_shifts, factors)))
+    return stored(first.with_runs(ufunc(*runs)), only_underflow=any(map(_only_shifts, factors)))
 
 
 @_handles("exp log tanh logaddexp")
@@ -96,6 +96,8 @@ def _first(operands: Sequence[Any]) -> Rounded:
 def _only_shifts(factor: Any) -> bool:
     """Whether it is a mask, or a constant of zeros and powers of two."""
     if isinstance(factor, Rounded):
-        return exact(factor).dtype == bool
+        return factor.runs.dtype == bool
+    if isinstance(factor, int | float):
+        return abs(math.frexp(factor)[0]) in (0, 0.5)
     fraction = np.frexp(factor)[0]
     return bool(((np.abs(fraction) == 0.5) | (fraction == 0)).all())

@@ -38,12 +38,12 @@ class Perturbed(Simulation):
         if FUSING.get():
             return runs
         size = np.abs(runs)
-        reach = size * (0 if only_underflow else self._roundoff(held_in))
+        roundoff = 0 if only_underflow else self._roundoff(held_in)
         tiny = (size < held_in.smallest_normal) & (size > 0)
         if not (UNDERFLOWS.get() and tiny.any()):
-            return runs if only_underflow else self._move(runs, reach)
+            return runs if only_underflow else self._move(runs, size * roundoff)
         floor = held_in.lost_below
-        moved = self._move(runs, np.maximum(reach, tiny * floor))
+        moved = self._move(runs, np.maximum(size * roundoff, tiny * floor))
         # Rounding never crosses zero. It does land there, which a random move seldom would.
         lost = (np.signbit(moved) != np.signbit(runs)) | ((size < floor) & _ODD_RUN)
         return np.where(lost & tiny, 0.0, moved)
@@ -66,12 +66,19 @@ class Perturbed(Simulation):
         return held_in.roundoff * (self._float64_gain if held_in.name == "float64" else 1)
 
     def _move(self, runs: Array, reach: Array) -> Array:
-        noise = self._random.uniform(-1, 1, (*runs.shape[:-1], RUNS))
+        # Every operation of every oracle comes here, so it draws once and works in place.
+        drawn = self._random.random(math.prod(runs.shape[:-1]) * RUNS + SHARED_RUNS)
+        drawn *= 2
+        drawn -= 1
+        noise = drawn[:-SHARED_RUNS].reshape(*runs.shape[:-1], RUNS)
         noise[..., 0] = 0
         # The root mean square of a uniform move, in one direction for the whole tensor.
-        shared = np.copysign(1 / math.sqrt(3), self._random.uniform(-1, 1, SHARED_RUNS))
+        shared = np.copysign(1 / math.sqrt(3), drawn[-SHARED_RUNS:])
         noise[..., -SHARED_RUNS:] = shared * np.copysign(1, runs[..., -SHARED_RUNS:])
-        return runs + np.where(np.isfinite(reach), reach, 0) * noise
+        finite = np.isfinite(reach)
+        noise *= reach if finite.all() else np.where(finite, reach, 0)
+        noise += runs
+        return noise
 
 
 def spread(values: Any) -> Array:

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is instant."""
 
 import io
+import os
 import signal
 import sys
 import traceback
@@ -105,6 +106,8 @@ def run(
     Each filter can be given several times. A cell needs one value of each, and every --match.
     """
     arguments = dict(locals())
+    # The oracles' products are small, and idle BLAS threads would spin on the ranks' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from gradoracle.head_start import early_host
 
     with early_host(backend or (), match or (), device, out, workers) as host:

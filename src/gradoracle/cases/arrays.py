@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator
@@ -18,12 +17,19 @@ GAP_VALUE = 77.0
 
 _NON_FINITE = ("inf", "-inf", "nan")
 # safetensors' own NumPy reader lacks bfloat16.
-_SAFETENSORS_DTYPES: dict[str, Any] = {
+_SAFETENSORS_DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (64, 32, 16)},
-    "BF16": ml_dtypes.bfloat16,
+    "BF16": "bfloat16",
     **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (64, 32, 16, 8)},
-    "BOOL": bool,
+    "BOOL": "bool",
 }
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    # It teaches NumPy the name bfloat16. Its import takes half a second, which few commands need.
+    import ml_dtypes  # noqa: F401
+
+    return np.dtype(name)
 
 
 def to_safetensors(arrays: Mapping[str, Any]) -> bytes:
@@ -36,9 +42,8 @@ def from_safetensors(data: bytes) -> dict[str, NDArray[Any]]:
     for name, view in sorted(deserialize(data)):  # type: ignore[no-untyped-call]
         if (dtype := view["dtype"]) not in _SAFETENSORS_DTYPES:
             raise ValueError(f"{name} is {dtype}, not one of {', '.join(_SAFETENSORS_DTYPES)}")
-        arrays[name] = np.frombuffer(view["data"], _SAFETENSORS_DTYPES[dtype]).reshape(
-            view["shape"]
-        )
+        values = np.frombuffer(view["data"], numpy_dtype(_SAFETENSORS_DTYPES[dtype]))
+        arrays[name] = values.reshape(view["shape"])
     return arrays
 
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, combinations, count, islice, pairwise
+from itertools import chain, count, islice, pairwise
 from random import Random
 
 import numpy as np
@@ -121,32 +121,32 @@ class _Coverage:
     """Counts how often each trait, each absence of one, and each pair of those has been run."""
 
     def __init__(self) -> None:
-        self._runs: dict[tuple[str, ...], int] = {}
+        self._columns: dict[str, int] = {}
+        self._runs = np.zeros((0, 0))
+        """The cases that had both of two features. The diagonal counts each by itself."""
 
     def best_first(self, cases: list[Case]) -> Iterator[tuple[Case, bool]]:
-        features = [_features(case) for case in cases]
-        columns = {
-            name: i for i, name in enumerate(dict.fromkeys(f for fs in features for f in fs))
-        }
-        has = np.zeros((len(cases), len(columns)), dtype=np.float32)
+        columns = self._columns
+        features = [[columns.setdefault(f, len(columns)) for f in _features(c)] for c in cases]
+        has = np.zeros((len(cases), len(columns)))
         for row, own in enumerate(features):
-            has[row, [columns[feature] for feature in own]] = 1
-        runs = np.array([self._runs.get(feature, 0) for feature in columns], dtype=np.float32)
-        single = np.array([len(feature) == 1 for feature in columns], dtype=bool)
-        # An unseen trait outweighs all pairs. What has been run fades, but never to nothing,
-        # so that rare pairs keep being favoured.
+            has[row, own] = 1
+        runs = self._runs = np.pad(self._runs, (0, len(columns) - len(self._runs)))
         waiting = np.ones(len(cases), dtype=bool)
         for _ in cases:
-            unseen = single & (runs == 0)
-            worth = np.where(unseen, len(columns), 1 / (1 + runs) ** 4).astype(np.float32)
-            best = int(np.argmax(np.where(waiting, has @ worth, -1)))
+            # An unseen trait outweighs all pairs. What has been run fades, but never to nothing,
+            # so that rare pairs keep being favoured.
+            new_traits = has @ (runs.diagonal() == 0)
+            worth = np.triu(np.square(np.square(1 / (1 + runs))))
+            scores = ((has @ worth) * has).sum(1)
+            leading = waiting & (new_traits == new_traits[waiting].max())
+            # Rounded, so that the order of the sums does not decide a tie.
+            best = int(np.argmax(np.where(leading, scores.astype(np.float32), -1)))
             waiting[best] = False
-            yield cases[best], bool((has[best] * unseen).any())
-            runs += has[best]
-        self._runs.update(zip(columns, map(int, runs), strict=True))
+            yield cases[best], bool(new_traits[best])
+            runs += np.outer(has[best], has[best])
 
 
-def _features(case: Case) -> list[tuple[str, ...]]:
+def _features(case: Case) -> list[str]:
     absent = [f"!{name}" for name, holds in case.trait_table().items() if not holds]
-    singles = sorted([*case.traits, *absent])
-    return [*((name,) for name in singles), *combinations(singles, 2)]
+    return sorted([*case.traits, *absent])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradoracle.cases import FORMATS, Array, Case
+from gradoracle.cases.arrays import numpy_dtype
 from gradoracle.cases.limits import require_runnable
 from gradoracle.oracle.expected import Expected, PerRank, Unspecified, Within
 from gradoracle.vectors.manifest import TensorReference, Vector
@@ -37,7 +38,7 @@ def pack_array(values: Array, name: str, dtype: str, tensors: Tensors) -> Tensor
     if values.dtype.kind == "f":
         if not np.array_equal(FORMATS[dtype].round(values), values, equal_nan=True):
             raise ValueError(f"{name} holds values that {dtype} does not")
-        values = values.astype(dtype)
+        values = values.astype(numpy_dtype(dtype))
     tensors[name] = values
     return TensorReference(tensor=name, dtype=values.dtype.name, shape=values.shape)
 
