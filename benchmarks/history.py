@@ -77,6 +77,19 @@ PAST_FAULTS = (
         "norm: factor",
     ),
     PastFault(
+        "deepspeed-0.18.9",
+        "`clip_grad_norm_` squares the norms for any p",
+        "clipping/global-norm[deepspeed-utils, float32, 1 rank]",
+        "norm: squares for powers",
+    ),
+    PastFault(
+        "deepspeed-0.18.9",
+        "A float32 accumulator's last microbatch is not reduced",
+        "accumulation/window[deepspeed-engine, zero1, bfloat16, 2 ranks]",
+        "synced: last microbatch unreduced",
+        ("float32-accumulation",),
+    ),
+    PastFault(
         "transformers-4.45.2",
         "Trainer takes a mean of microbatch means",
         "accumulation/token-mean[transformers-trainer, float32, 1 rank]",
@@ -103,6 +116,27 @@ PAST_FAULTS = (
         "accumulation/preference[trl-preferences, float32, 1 rank]",
         "gradient: sum of means",
         ("accumulation",),
+    ),
+    PastFault(
+        "opacus-1.5.2",
+        "Ghost clipping counts the last physical batch twice",
+        "clipping/private-step[opacus-engine-ghost, float32, 1 rank]",
+        "grad: last physical batch twice",
+        ("physical-batches",),
+    ),
+    PastFault(
+        "opacus-1.5.4",
+        "Ghost clipping counts ignored labels in a mean",
+        "clipping/private-step[opacus-engine-ghost, float32, 1 rank]",
+        "grad: ignored labels counted",
+        ("ignored-label",),
+    ),
+    PastFault(
+        "bergson-0.5.0",
+        "A document's gradient is divided by its batch's size",
+        "projection/transformer[bergson-collector, float32, 1 rank]",
+        "loss_gradient: mean over the batch",
+        ("several-examples",),
     ),
     PastFault(
         "bergson-0.10.1",
