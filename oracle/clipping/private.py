@@ -18,6 +18,7 @@ from gradoracle.oracle.rounding import (
     Rounded,
     Rounding,
     exact,
+    size_of,
     spread,
     stored,
     total,
@@ -128,8 +129,8 @@ class PrivateSteps:
 
     @staticmethod
     def _gradient(terms: Terms) -> Array:
-        inputs = None if terms.inputs is None else np.abs(exact(terms.inputs))
-        size = gradient_of(Terms(np.abs(exact(terms.upstream)), inputs))
+        inputs = None if terms.inputs is None else size_of(terms.inputs)
+        size = gradient_of(Terms(size_of(terms.upstream), inputs))
         return terms_rounded(gradient_of(terms), size, "a mean", "undoing that mean", "the clip")
 
 

@@ -18,7 +18,15 @@ from gradoracle.cases.kfac_layers import KroneckerLayer
 from gradoracle.oracle import kfac
 from gradoracle.oracle.expected import BadWitness, Expected, Outputs, Unjudged, witness
 from gradoracle.oracle.model.layers import layer_gradients, weight_gradient, with_bias_column
-from gradoracle.oracle.rounding import EXACT, Rounding, chained, exact, map_arrays, stored, total
+from gradoracle.oracle.rounding import (
+    EXACT,
+    Rounding,
+    chained,
+    map_arrays,
+    size_of,
+    stored,
+    total,
+)
 from gradoracle.oracle.rounding.linalg import flaw_of_eigenvectors, rayleigh_quotients
 from gradoracle.oracle.rounding.orders import square_of_sum, terms_rounded
 from gradoracle.oracle.rounding.subspaces import is_cut_within_a_tie, truncated
@@ -142,7 +150,7 @@ def module_scores(
         each.reshape(len(each), -1)
         for each in (solved, trained.training_gradients(), trained.sizes().training_gradients())
     )
-    scores, sizes = solved @ gradients.T, np.abs(exact(solved)) @ sizes.T
+    scores, sizes = solved @ gradients.T, size_of(solved) @ sizes.T
     # The three factors of ⟨P, Σₛ gₛaₛᵀ⟩ may be contracted in any order.
     scores = terms_rounded(scores, sizes, "a partial contraction", "the terms of the last one")
     if case.score != "pairwise":
@@ -190,5 +198,5 @@ def _fit(module: Module, where: str, facts: Facts) -> tuple[dict[str, Array], Pr
 def _mean_over_passes(rows: Array, count: int) -> Array:
     """Σ x xᵀ / count for [passes, S, width]. Each pass may be added to a stored running total."""
     flat = rows.reshape(-1, rows.shape[-1])
-    size = kfac.second_moment(np.abs(exact(flat)), count)
+    size = kfac.second_moment(size_of(flat), count)
     return chained(kfac.second_moment(flat, count), size, len(rows), "own")

@@ -18,7 +18,7 @@ from gradoracle.oracle.model.network import Terms, chain, linear, prefixed
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.model.training import Tensors
 from gradoracle.oracle.model.units import lookup_terms, unit
-from gradoracle.oracle.rounding import Rounding, cast, chained, exact, rounds_also, total
+from gradoracle.oracle.rounding import Rounding, cast, chained, exact, rounds_also, size_of, total
 from gradoracle.oracle.tiling.tokens import Shares, token_terms
 
 ALL = slice(None)
@@ -60,11 +60,11 @@ def summed_over_tokens(terms: Terms, name: str, ranks: int = 1) -> Array:
     upstream = terms.upstream.reshape(*batch, examples * tokens, -1)
     role = "combine" if "embedding" in name or "norm" in name else None
     if terms.inputs is None:
-        gradient, size = total(upstream, -2, role), np.abs(exact(upstream)).sum(-2)
+        gradient, size = total(upstream, -2, role), size_of(upstream).sum(-2)
     else:
         inputs = terms.inputs.reshape(*batch, examples * tokens, -1)
         gradient = weight_gradient(inputs, upstream, role)
-        size = weight_gradient(np.abs(exact(inputs)), np.abs(exact(upstream)))
+        size = weight_gradient(size_of(inputs), size_of(upstream))
     return gradient if ranks == 1 else chained(gradient, size, ranks + 1, "partial")
 
 
@@ -132,8 +132,8 @@ class Passes:
         late = self.case.passes_averaged * max(self.case.divisors.max(), 1)
         for name, uses in self.uses.items():
             for terms in uses:
-                inputs = None if terms.inputs is None else np.abs(exact(terms.inputs))
-                size = summed_over_tokens(Terms(np.abs(exact(terms.upstream)), inputs), name)
+                inputs = None if terms.inputs is None else size_of(terms.inputs)
+                size = summed_over_tokens(Terms(size_of(terms.upstream), inputs), name)
                 sizes.append(size.sum((0, 1)) * late)
         return all((np.abs(each) < FORMATS[self.case.dtype].largest / 2).all() for each in sizes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from gradoracle.cases import Array
 from gradoracle.cases.layers import Convolution, Embedding, Layer, Window
 from gradoracle.cases.projection_layers import AnyLayer, Bag, ChannelNorm, FeatureNorm
-from gradoracle.oracle.rounding import exact, fused, in_tf32, product, stored, total
+from gradoracle.oracle.rounding import fused, in_tf32, product, size_of, stored, total
 from gradoracle.oracle.rounding.orders import in_a_narrow_tree
 
 _PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
@@ -104,7 +104,7 @@ def layer_gradients(
     inputs, upstream = as_rows(layer)
     weight = _in_groups(inputs, upstream, groups_of(layer))
     if isinstance(layer, Convolution):
-        size = _in_groups(np.abs(exact(inputs)), np.abs(exact(upstream)), layer.groups)
+        size = _in_groups(size_of(inputs), size_of(upstream), layer.groups)
         weight = in_tf32(weight, size, "tf32-convolutions")
         depthwise_3d = len(layer.window.kernel) == 3 and layer.inputs.shape[1] == layer.groups
         if depthwise_3d and "depthwise-conv3d-tree" in orders:
@@ -113,7 +113,7 @@ def layer_gradients(
     if not layer.bias:
         return {"weight": weight}
     # It may be taken as a product with a column of ones.
-    bias = in_tf32(upstream.sum(-2), np.abs(exact(upstream)).sum(-2), "tf32-products")
+    bias = in_tf32(upstream.sum(-2), size_of(upstream).sum(-2), "tf32-products")
     return {"weight": weight, "bias": bias}
 
 

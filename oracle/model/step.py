@@ -17,6 +17,7 @@ from gradoracle.oracle.rounding import (
     is_power_of_two,
     must_not_underflow,
     rounds_also,
+    size_of,
     stored,
     total,
 )
@@ -35,7 +36,7 @@ def average_over_ranks(
     ranks, count = parts.shape[:2]
     shares = stored(parts / ranks, communicate_in) if communicate_in else parts / ranks
     mean = total(cast(shares, accumulate_in), (0, 1), "own", depth=count)
-    size = np.abs(exact(shares)).sum((0, 1))
+    size = size_of(shares).sum((0, 1))
     return chained(mean, size, reductions * (ranks - 1) + 1, communicate_in or "own", of=shares)
 
 

@@ -17,7 +17,16 @@ from gradoracle.oracle.model.layers import weight_gradient
 from gradoracle.oracle.model.losses import cross_entropy
 from gradoracle.oracle.model.network import Terms, forward, linear, prefixed
 from gradoracle.oracle.model.step import average_over_ranks, clip_factor, global_norm
-from gradoracle.oracle.rounding import EXACT, Rounding, cast, exact, map_arrays, total, unrounded
+from gradoracle.oracle.rounding import (
+    EXACT,
+    Rounding,
+    cast,
+    exact,
+    map_arrays,
+    size_of,
+    total,
+    unrounded,
+)
 
 Tensors = dict[str, Array]
 """By the name of a trained parameter."""
@@ -106,7 +115,7 @@ class _Run:
         case, at = self.case, f"step{step}"
         logits, terms = passes(case, step, self.weights, self.scale, self.rounding)
         gradients = {name: gradient_of(terms[name]) for name in case.trained}
-        sizes = [np.abs(exact(each)).sum((0, 1)) for each in gradients.values()]
+        sizes = [size_of(each).sum((0, 1)) for each in gradients.values()]
         sizes += [exact(each) for each in (logits, *(t.upstream for t in terms.values()))]
         if not all((np.abs(each) < FORMATS[case.dtype].largest / 4).all() for each in sizes):
             return None

@@ -5,13 +5,11 @@ G is a gradient [..., out, in], with the bias as its last column if that is incl
 
 import math
 
-import numpy as np
-
 from gradoracle.cases import Array
 from gradoracle.cases.layers import Convolution, Linear
 from gradoracle.cases.projection_layers import AnyLayer, Bag, ChannelNorm, FeatureNorm
 from gradoracle.oracle.model.layers import layer_gradients, with_bias_column
-from gradoracle.oracle.rounding import chained, exact, total
+from gradoracle.oracle.rounding import chained, size_of, total
 
 __all__ = ["batch_gradient", "layer_gradients", "project", "project_flat", "with_bias_column"]
 
@@ -42,7 +40,7 @@ def project_flat(gradient: Array, matrix: Array) -> Array:
 def batch_gradient(per_example: Array, layer: AnyLayer) -> Array:
     """The sum over the examples of one of the layer's gradients."""
     # A kernel may add up all positions of all examples in one chain.
-    size = np.abs(exact(per_example)).sum(0)
+    size = size_of(per_example).sum(0)
     role = "accumulate" if isinstance(layer, Linear | Convolution) else "combine"
     return chained(total(per_example, 0, "combine"), size, _terms_in_batch(layer), role)
 

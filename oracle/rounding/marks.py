@@ -73,6 +73,11 @@ def exact(values: Any) -> Array:
     return np.asarray(values.runs[..., 0] if isinstance(values, Rounded) else values)
 
 
+def size_of(values: Any) -> Array:
+    """|x| in the run where it is largest. A term that cancelled is as large as its error."""
+    return np.asarray(np.abs(values.runs).max(-1) if isinstance(values, Rounded) else abs(values))
+
+
 def stored(values: Any, role: str = "own", *, only_underflow: bool = False) -> Array:
     """Written out on the way, in a role's format."""
     if isinstance(values, Rounded):

@@ -11,7 +11,15 @@ import numpy as np
 
 from gradoracle.cases import Array
 from gradoracle.oracle.rounding.array import Rounded
-from gradoracle.oracle.rounding.marks import chained, exact, in_tf32, stored, unrounded, wide
+from gradoracle.oracle.rounding.marks import (
+    chained,
+    exact,
+    in_tf32,
+    size_of,
+    stored,
+    unrounded,
+    wide,
+)
 from gradoracle.oracle.rounding.noise import LONGEST_CHAIN, SPREADS_PER_NORM, spread
 
 
@@ -53,7 +61,7 @@ def in_parts(left: Array, right: Array, ranks: int, bias: Array | None = None) -
     """
     if ranks == 1:
         return left @ right
-    size = np.abs(exact(left)) @ np.abs(exact(right)) + (0 if bias is None else np.abs(exact(bias)))
+    size = size_of(left) @ size_of(right) + (0 if bias is None else size_of(bias))
     return chained(left @ right, size, ranks + 1, "partial")
 
 
@@ -63,7 +71,7 @@ def in_any_order(*matrices: Array) -> Array:
     if not isinstance(first, Rounded):
         return np.asarray(reduce(np.matmul, matrices))
     runs = reduce(lambda a, b: np.einsum("...ijr,...jkr->...ikr", a, b), [m.runs for m in matrices])  # type: ignore[attr-defined]
-    size = reduce(np.matmul, [np.abs(exact(matrix)) for matrix in matrices])
+    size = reduce(np.matmul, [size_of(matrix) for matrix in matrices])
     terms = sum(matrix.shape[-1] + 1 for matrix in matrices[:-1])
     cut = in_tf32(first.with_runs(runs), size * (len(matrices) - 1), "tf32-products")
     return chained(cut, size, terms)
@@ -86,7 +94,7 @@ def mean_by_axes(patches: Array) -> Array:
     with unrounded():
         mean = patches.mean(-2)
     steps = ("a row's weight", "a row's mean", "a column's weight", "the mean")
-    return terms_rounded(mean, np.abs(exact(patches)).mean(-2), *steps)
+    return terms_rounded(mean, size_of(patches).mean(-2), *steps)
 
 
 def one_less_power(base: float, count: int, like: Array) -> Array:

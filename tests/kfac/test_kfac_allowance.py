@@ -57,3 +57,13 @@ def test_an_eigenvalue_that_cancels_may_be_the_square_of_its_sum_s_worst_error()
     # Three products and one addition can each be off by a roundoff of both terms.
     worst = (4 * held.roundoff * np.abs(inputs).sum()) ** 2
     assert worst < SPREADS_PER_ELEMENT * spread(eigenvalue) < 10 * worst
+
+
+def test_a_sum_of_terms_that_are_all_error_may_still_round():
+    held = FORMATS["float32"]
+    rounding = Perturbed({"store": held, "accumulate": held}, seed=0)
+    sides, inputs = rounding.lift((np.array([[[1.0, -1.0]]]), np.ones((1, 1, 2))))
+    upstream, basis_a = sides.sum(-1, keepdims=True), np.array([[1.0, 1.0], [-1.0, 1.0]]) / 2**0.5
+    eigenvalues = corrected_eigenvalues(inputs, upstream, *rounding.lift((basis_a, np.eye(1))))
+    # Both the upstream gradient and the rotated input cancel, and each leaves one roundoff.
+    assert held.roundoff**4 < SPREADS_PER_ELEMENT * spread(eigenvalues)[0, 0] < 1e-24
