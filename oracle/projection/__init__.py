@@ -5,6 +5,8 @@ G is a gradient [..., out, in], with the bias as its last column if that is incl
 
 import math
 
+import numpy as np  # noqa: F401  The examples use it.
+
 from gradoracle.cases import Array
 from gradoracle.cases.layers import Convolution, Linear
 from gradoracle.cases.projection_layers import AnyLayer, Bag, ChannelNorm, FeatureNorm
