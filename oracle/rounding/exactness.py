@@ -84,7 +84,11 @@ class _Proof(Simulation):
         self, runs: Array, size: Array, terms: int, held_in: Format, factors: Sequence[Array]
     ) -> Array:
         # Any value, and any partial sum, may also be stored in the cell's dtype.
-        _require(size, math.prod(map(quantum_of, factors)), held_in, self.formats["store"])
+        quantum = math.prod(map(quantum_of, factors))
+        _require(size, quantum, held_in, self.formats["store"])
+        if self._with_sizes and quantum_of(runs) > quantum:
+            # The total has lost its terms' last bits, but a sum that merges with this one has them.
+            return runs + quantum * (runs != 0) * np.array([0, 1])
         return runs
 
 

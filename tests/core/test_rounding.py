@@ -93,3 +93,17 @@ def test_what_is_proved_exact_is_exact_in_any_order():
             terms = a.astype(ml_dtypes.bfloat16) * b.astype(ml_dtypes.bfloat16)
             assert all(sum(random.permutation(terms)) == a @ b for _ in range(5))
     assert 20 < proved < 200
+
+
+def test_sums_that_are_proved_exact_in_any_grouping_may_be_merged():
+    random, proved = np.random.default_rng(0), 0
+    # Equal odd terms: each row's total lacks the last bit that a merged sum must hold.
+    for odd, rows in zip(
+        2 * random.integers(0, 64, 200) + 1, random.integers(2, 5, 200), strict=True
+    ):
+        terms = np.full((rows, 2), float(odd))
+        nested = lambda r, terms=terms: r.lift(terms).sum(1).sum()  # noqa: E731
+        if is_exact(nested, rounding_in("bfloat16"), any_grouping=True):
+            proved += 1
+            assert sum(terms.ravel().astype(ml_dtypes.bfloat16)) == terms.sum()
+    assert 20 < proved < 200
