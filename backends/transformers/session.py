@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers.trainer
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from gradoracle.backends import Context
+from gradoracle.backends import Context, Unsupported
 from gradoracle.backends.accelerate.accelerator import confirm_distributed, forget_state
 from gradoracle.backends.kit.autocast import confirming_products
 from gradoracle.backends.kit.model_training import ModelTraining
@@ -63,6 +63,8 @@ def train(
     new_model: Callable[[], Any],
     new_trainer: TrainerFactory,
 ) -> Observation:
+    if checkpointing(case) and not getattr(run.model, "supports_gradient_checkpointing", True):
+        raise Unsupported("this architecture has no activation checkpointing")
     with _shared_folder(context) as folder:
         settings = _settings(case, context, folder)
         if case.interruption != "resume":
