@@ -7,6 +7,7 @@ from gradoracle.cases.mesh_steps import MESH_STEPS
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle.faults.mesh_engines import MESH_ENGINE_SUSPECTS, PARALLEL_LAYER_SUSPECTS
 from gradoracle.oracle.faults.meshes import MESH_SUSPECTS
+from gradoracle.oracle.faults.messages import MESSAGE_SUSPECTS
 from gradoracle.oracle.faults.parallel_layers import LAYER_SUSPECTS, LOSS_SUSPECTS, STEP_SUSPECTS
 from gradoracle.oracle.faults.pipelines import PIPELINE_SUSPECTS
 from gradoracle.oracle.mesh.pieces import expect_parallel_layer, expect_parallel_loss
@@ -20,7 +21,13 @@ _step_property = partial(
     against=expect_mesh_steps,
     evidence=("gradient", "update", "skipped"),
     stages=("gradient", "clipped", "update"),
-    suspects=(*MESH_SUSPECTS, *PIPELINE_SUSPECTS, *MESH_ENGINE_SUSPECTS, *STEP_SUSPECTS),
+    suspects=(
+        *MESH_SUSPECTS,
+        *PIPELINE_SUSPECTS,
+        *MESH_ENGINE_SUSPECTS,
+        *STEP_SUSPECTS,
+        *MESSAGE_SUSPECTS,
+    ),
 )
 
 MESH_ACCUMULATION = _step_property(

@@ -33,6 +33,7 @@ from gradoracle.backends.kit.loop import (
 from gradoracle.backends.kit.probe import probe_for, scheduler_for
 from gradoracle.backends.kit.releases import require, unsupported_without
 from gradoracle.cases import Observation, Only, Scalar, Variant
+from gradoracle.cases.flat_shards import node_size, wraps_each_module
 from gradoracle.cases.training import StepsCase
 from gradoracle.errors import Unsupported
 
@@ -92,11 +93,6 @@ class PluginLoop(AcceleratedLoop):
     def fresh(self) -> Loop:
         return PluginLoop(self.case, self.context, 1 if self._flat else 2)  # type: ignore[arg-type]
 
-    def forward_alone(self, inputs: Any) -> None:
-        mixed = self._flat and self.case.dtype != "float32"
-        with flat_shards.lone_forward(self.case, mixed_precision=mixed):
-            super().forward_alone(inputs)
-
     def weights(self) -> list[Any]:
         if self._flat:
             return flat_shards.whole_weights(self.model, self.probe)
@@ -109,7 +105,7 @@ class PluginLoop(AcceleratedLoop):
         options = self.case.options
         each = options.get("shard_each_module")
         if self._flat:
-            each = flat_shards.wraps_each_module(self.case)
+            each = wraps_each_module(self.case)
             own = {name: options.get(name) for name in _FLAT_FIELDS}
             own["forward_prefetch"] = flat_shards.prefetches_forward(self.case)
         else:
@@ -123,7 +119,7 @@ class PluginLoop(AcceleratedLoop):
 
     def _replicas(self) -> dict[str, Any]:
         ranks = self.context.world_size
-        if not (self.case.options.get("hybrid_shard") and flat_shards.node_size(self.case) < ranks):
+        if not (self.case.options.get("hybrid_shard") and node_size(self.case) < ranks):
             return {}
         require(hasattr(accelerate, "ParallelismConfig"), "ParallelismConfig")
         return {"parallelism_config": _two_replicas(ranks)}
@@ -131,11 +127,11 @@ class PluginLoop(AcceleratedLoop):
     def _wrapped(self) -> Any:
         if "HYBRID" not in str(self.case.options.get("sharding_strategy")):
             return self.accelerator.prepare(self.probe)
-        if not flat_shards.wraps_each_module(self.case):
+        if not wraps_each_module(self.case):
             raise Unsupported("FSDP 1 refuses hybrid sharding without a wrap policy or a mesh")
         if self._on_cpu:
             self.notes.append("for hybrid sharding, torch was told how many CPU ranks make a node")
-        with patch.object(torch.cpu, "device_count", return_value=flat_shards.node_size(self.case)):
+        with patch.object(torch.cpu, "device_count", return_value=node_size(self.case)):
             return self.accelerator.prepare(self.probe)
 
 

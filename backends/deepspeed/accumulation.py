@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gradoracle.backends import Context
-from gradoracle.backends.deepspeed.engine import CONFIG_DTYPES, deepspeed, notes, running_engine
+from gradoracle.backends.deepspeed.engine import (
+    CONFIG_DTYPES,
+    deepspeed,
+    notes,
+    quoting_assertions,
+    running_engine,
+)
+from gradoracle.backends.deepspeed.leftovers import Leftovers
 from gradoracle.backends.deepspeed.options import Options
 from gradoracle.backends.deepspeed.steps import DTYPE_GROUPS, Session, step_config, step_variant
 from gradoracle.backends.kit.loop import OTHER_WORK, Loop
 from gradoracle.backends.kit.releases import require
+from gradoracle.backends.kit.window import require_alike
 from gradoracle.cases import Observation, Only, Variant
 from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.window import RARELY
@@ -22,16 +29,16 @@ from gradoracle.names import ZERO_STAGES
 _ENGINE = deepspeed.DeepSpeedEngine
 _CAN_SUM = hasattr(deepspeed.runtime.constants, "GRADIENT_ALLREDUCE_OP")
 _COUNTED = ("counted", "around_engine", "tensor_backward", "bare_backward")
-_PLAIN_FOR_ONE_GRAPH = (
-    "several backward calls on one graph ran without offload, and through engine.backward alone"
-)
 
 
 class _EngineLoop(Loop):
     sees_local = False
 
-    def __init__(self, case: AccumulationCase, context: Context, engines: ExitStack) -> None:
+    def __init__(
+        self, case: AccumulationCase, context: Context, engines: ExitStack, leftovers: Leftovers
+    ) -> None:
         super().__init__(case, context)
+        self._leftovers = leftovers
         self._engines, self._style = engines, _style(case, context)
         config = _config(case, context, self._style)
         scheduler = self.scheduler if case.scheduled else None
@@ -41,14 +48,11 @@ class _EngineLoop(Loop):
         self.session = Session(self.model, self.probe)
         self._block, self._shapes = ExitStack(), case.shapes
         self._marks = self._style in ("marked", "no_sync")
-        # Each backward at a boundary reduces. Then these two need the boundary to be marked.
-        reduces_once = case.sum_over_ranks or (context.zero_stage == 1 and case.accumulation_dtype)
-        self._marks |= bool(reduces_once) and self._style in _COUNTED and len(case.shares) > 1
         self._ends_window = False
 
     def fresh(self) -> Loop:
         self._engines.close()
-        return _EngineLoop(self.case, self.context, self._engines)  # type: ignore[arg-type]
+        return _EngineLoop(self.case, self.context, self._engines, self._leftovers)  # type: ignore[arg-type]
 
     def set_microbatches(self, count: int) -> None:
         super().set_microbatches(count)
@@ -71,6 +75,7 @@ class _EngineLoop(Loop):
         return super().syncing(sync)
 
     def run_microbatch(self, position: int, sync: bool) -> None:
+        self._leftovers.begin_microbatch()
         super().run_microbatch(position, sync)
         self._ends_window = sync
         if sync and self._style == "coalesced":
@@ -87,6 +92,10 @@ class _EngineLoop(Loop):
         return super().forward(through) + self.model.module(around)
 
     def backward(self, loss: torch.Tensor, **arguments: Any) -> None:
+        with self._leftovers.watching(self.session, loss), quoting_assertions():
+            self._backward(loss, **arguments)
+
+    def _backward(self, loss: torch.Tensor, **arguments: Any) -> None:
         if self._style == "tensor_backward":
             self.model.scale(loss).backward(**arguments)
         elif self._style == "bare_backward":
@@ -114,6 +123,10 @@ class _EngineLoop(Loop):
         """The getters are valid at the end of a window only, as the engine sees it. Else zeros."""
         if not (self._ends_window and self.model.is_gradient_accumulation_boundary()):
             return [torch.zeros(shape) for shape in self._shapes]
+        if "several-backwards" in self.case.traits:
+            # The getter meets the other ranks only where this is None.
+            cleared = [weight.grad is None for weight in self.probe.weights]
+            require_alike(cleared, "safe_get_full_grad", self.context)
         return self.session.full_gradients()
 
     def log_gradients(self) -> None:
@@ -131,17 +144,12 @@ class _EngineLoop(Loop):
 
 
 def accumulate(case: AccumulationCase, context: Context) -> Observation:
-    said, given = notes(case.dtype), case.options
-    if case.one_forward and context.zero_stage:
-        # These forms of deepspeed-second-backward-on-one-graph have no model. See docs/calls.md.
-        loop_style = case.options.get("loop")
-        plain = {"offload": False, "loop": "counted" if loop_style in _COUNTED else loop_style}
-        case = replace(case, options={**case.options, **plain})
-        said += (_PLAIN_FOR_ONE_GRAPH,) * (case.options != {"offload": False, **given})
+    leftovers = Leftovers(context)
     with ExitStack() as engines:
-        loop = _EngineLoop(case, context, engines)
-        witnesses = loop.session.owners()
-        return Observation(loop.accumulate(case), witnesses, said)
+        loop = _EngineLoop(case, context, engines, leftovers)
+        owners = loop.session.owners()
+        outputs = loop.accumulate(case)
+        return Observation(outputs, owners | leftovers.witnesses, notes(case.dtype))
 
 
 def _style(case: AccumulationCase, context: Context) -> str:

@@ -1,6 +1,7 @@
 """A DeepSpeed engine for one case. Import this module before any of DeepSpeed's."""
 
 import os
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -89,6 +90,16 @@ def running_engine(
     # Release 0.16 ends by deleting a buffer that it may never have made, which harms no gradient.
     with suppress(AttributeError):
         engine.destroy()
+
+
+@contextmanager
+def quoting_assertions() -> Iterator[None]:
+    """An assertion without a message gets its own line as one, so that an entry can name it."""
+    try:
+        yield
+    except AssertionError as error:
+        error.args = error.args or (traceback.extract_tb(error.__traceback__)[-1].line,)
+        raise
 
 
 def run_window(engine: Any, microbatches: Iterable[Any]) -> None:

@@ -1,6 +1,5 @@
 """The probe under FSDP 1, which flattens the parameters of each wrapped module into one."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from gradoracle.backends.kit.loop import LOOP_OPTIONS
 from gradoracle.backends.kit.probe import Probe
 from gradoracle.cases import Scalar
+from gradoracle.cases.flat_shards import wraps_each_module
 from gradoracle.cases.network_steps import AnyStepsCase
 
 _HYBRID = ("HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
@@ -24,34 +24,9 @@ GRADIENTS = ("gradient", "grad", "local", "synced")
 FLAT_UNOBSERVED = dict.fromkeys(GRADIENTS, "FSDP 1 keeps gradients flat; the update shows them")
 
 
-def wraps_each_module(case: AnyStepsCase) -> bool:
-    """Without `use_orig_params`, weights that train differently cannot share a flat parameter."""
-    options = case.options
-    unlike = len(case.learning_rates) > 1 or options.get("frozen_parameter")
-    return bool(options.get("shard_each_module") or (unlike and not options.get("use_orig_params")))
-
-
 def prefetches_forward(case: AnyStepsCase) -> bool:
     """FSDP 1 documents this for models that run the same modules in every pass."""
     return bool(case.options.get("forward_prefetch")) and "unused-parameter" not in case.traits
-
-
-def lone_forward(case: AnyStepsCase, *, mixed_precision: bool) -> AbstractContextManager[object]:
-    """The context for a forward that gets no backward.
-
-    torch-fsdp1-idle-forward-misses-sync has a model for plain steps only, so other cases take
-    its workaround. See docs/calls.md.
-    """
-    plain = not case.traits & {"accumulation", "unused-parameter"}
-    return torch.no_grad() if mixed_precision and not plain else nullcontext()
-
-
-def node_size(case: AnyStepsCase) -> int:
-    """Hybrid sharding shards within a node. There are two nodes, if each then has several ranks."""
-    ranks = case.world_size
-    if case.options.get("one_device_per_node"):
-        return 1
-    return ranks // 2 if ranks > 2 and ranks % 2 == 0 else ranks
 
 
 def flat_sgd(model: Any, probe: Probe, case: AnyStepsCase) -> torch.optim.SGD:

@@ -47,6 +47,12 @@ def wait_for_ranks(context: Context) -> None:
     _gathered(None, context)
 
 
+def require_alike(state: Any, call: str, context: Context) -> None:
+    """Before a call whose collectives follow from `state`: an exception in place of a hang."""
+    if any(other != state for other in _gathered(state, context)):
+        raise RuntimeError(f"{call} would start different collectives on different ranks")
+
+
 def _gathered(value: Any, context: Context) -> list[Any]:
     values = [value] * context.world_size
     if context.world_size > 1:

@@ -1,6 +1,7 @@
 """Megatron's process groups for a mesh."""
 
 from collections import Counter
+from datetime import timedelta
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -11,16 +12,23 @@ from megatron.core import parallel_state
 from gradoracle.cases import Mesh
 
 _new_group = dist.new_group
+_PATIENCE = timedelta(seconds=5)
 
 
-def lay_out(mesh: Mesh, *, chunks: int = 1, splits_experts: bool = True) -> tuple[str, ...]:
-    """It gives what a report must say. The ranks along `shard` are one distributed optimizer."""
+def lay_out(
+    mesh: Mesh, *, chunks: int = 1, splits_experts: bool = True, impatient: bool = False
+) -> tuple[str, ...]:
+    """It gives what a report must say. The ranks along `shard` are one distributed optimizer.
+
+    `impatient` stages raise after a short wait for a message, which is cheaper than a hang.
+    """
     uses: Counter[tuple[int, ...]] = Counter()
 
     def reused(ranks: list[int], **options: object) -> Any:
         members = tuple(ranks)
         uses[members] += len(members) > 1
-        return _group(members, uses[members])
+        is_pipeline = options.get("group_desc") == "PIPELINE_MODEL_PARALLEL_GROUP"
+        return _group(members, uses[members], _PATIENCE if impatient and is_pipeline else None)
 
     parallel_state.destroy_model_parallel()
     # Each layout has some twenty groups, and a wrapped model keeps their threads alive for good.
@@ -45,6 +53,6 @@ def optimizer_instances(mesh: Mesh) -> int:
 
 
 @cache
-def _group(members: tuple[int, ...], copy: int) -> Any:
+def _group(members: tuple[int, ...], copy: int, timeout: timedelta | None) -> Any:
     """Within one layout, groups of several ranks stay distinct, as Megatron made them."""
-    return _new_group(list(members))
+    return _new_group(list(members), timeout)

@@ -25,7 +25,7 @@ _RARE: _Options = {
     "zero_in_norm": (True, True, False),
 }
 _PIPELINE: _Options = {
-    # An overlapped send is never freed, since garbage may then arrive: Megatron-LM PR 4047.
+    # An overlapped send is never freed: that is a race. See docs/backends/model-parallelism.md.
     "sends": ("batched", "batched-freed", "single-freed", "overlapped", "overlapped-throughout"),
     "one_round": (False, False, True),
     "variable_seq_lengths": (False, False, True),

@@ -41,7 +41,11 @@ class _Loop(MeshLoop):
     def build(self) -> None:
         case, options = self.case, self.case.options
         indices = case.stages_of(self.context.rank)
-        self.notes = lay_out(case.mesh, chunks=len(indices), splits_experts=splits_experts(case))
+        may_hang = len(indices) > 1 and bool(options.get("variable_seq_lengths"))
+        may_hang &= not str(options.get("sends")).startswith("overlapped")
+        self.notes = lay_out(
+            case.mesh, chunks=len(indices), splits_experts=splits_experts(case), impatient=may_hang
+        )
         self._distributed = bool(options.get("use_distributed_optimizer"))
         self._overlaps = options["overlap"] != "none"
         self._gathers_late = self._distributed and options["overlap"] in ("both", "aligned")
@@ -126,8 +130,6 @@ class _Loop(MeshLoop):
     def _model_config(self, chunks: int) -> Any:
         case, options, ranks = self.case, self.case.options, self.case.mesh.pipeline
         sends = str(options.get("sends", "batched"))
-        # On two ranks, a batch would mix up an activation and a gradient for the same neighbour.
-        is_batched = sends.startswith("batched") and not (chunks > 1 and ranks == 2)
         overlaps = chunks > 1 and sends.startswith("overlapped")
         is_one_round = case.microbatches % ranks > 0 or options.get("one_round")
         return layers.config_of(
@@ -136,12 +138,11 @@ class _Loop(MeshLoop):
             hidden_size=case.network.width,
             virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
             microbatch_group_size_per_vp_stage=case.microbatches if is_one_round else ranks,
-            batch_p2p_comm=is_batched,
+            batch_p2p_comm=sends.startswith("batched"),
             overlap_p2p_comm=overlaps,
             overlap_p2p_comm_warmup_flush=overlaps and sends == "overlapped-throughout",
             deallocate_pipeline_outputs=sends.endswith("freed"),
-            # Interleaved stages hang as they swap shapes: Megatron-LM issue 1450.
-            variable_seq_lengths=chunks == 1 and options.get("variable_seq_lengths", False),
+            variable_seq_lengths=options.get("variable_seq_lengths", False),
             moe_token_dispatcher_type="alltoall",
             calculate_per_token_loss=case.reduction == "token-mean",
             finalize_model_grads_func=finalize_model_grads,

@@ -13,11 +13,8 @@ from gradoracle.backends.kit.flat_shards import (
     FLAT_OPTIONS,
     FLAT_UNOBSERVED,
     flat_sgd,
-    lone_forward,
-    node_size,
     prefetches_forward,
     whole_weights,
-    wraps_each_module,
 )
 from gradoracle.backends.kit.loop import (
     NO_SCALER,
@@ -31,6 +28,7 @@ from gradoracle.backends.kit.tensors import torch_dtype
 from gradoracle.backends.torch.checkpoints import RankByRank
 from gradoracle.backends.torch.loops import FSDP_LIMITS
 from gradoracle.cases import Variant
+from gradoracle.cases.flat_shards import node_size, wraps_each_module
 from gradoracle.cases.training import StepsCase
 
 
@@ -41,7 +39,6 @@ class Fsdp1Loop(RankByRank):
         master = (options.get("float32_master") or reduce_dtype) and case.dtype != "float64"
         probe = probe_for(case, context, "float32" if master else case.dtype)
         super().__init__(case, context, probe)
-        self._mixed = bool(master) and case.dtype != "float32"
         strategy = str(options.get("sharding_strategy", "FULL_SHARD"))
         prefetch = options.get("backward_prefetch")
         each = fsdp.wrap.ModuleWrapPolicy({type(probe.terms[0])})
@@ -66,10 +63,6 @@ class Fsdp1Loop(RankByRank):
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
         return nullcontext() if sync else self.model.no_sync()
-
-    def forward_alone(self, inputs: Any) -> None:
-        with lone_forward(self.case, mixed_precision=self._mixed):
-            super().forward_alone(inputs)
 
     def clip_by_norm(self, limit: float, norm_type: float) -> Any:
         return self.model.clip_grad_norm_(limit, norm_type)

@@ -1,11 +1,10 @@
 """Training loops under DDP, GradScaler and FSDP2."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -163,7 +162,7 @@ class FsdpLoop(Sharded):
 
     def syncing(self, sync: bool) -> AbstractContextManager[object]:
         defers = self.case.options.get("defers", "sync")
-        if defers == "all-reduce" and not _mixes_up_silently(self.case):
+        if defers == "all-reduce":
             self.model.set_requires_all_reduce(sync)
         else:
             self.model.set_requires_gradient_sync(sync)
@@ -172,18 +171,6 @@ class FsdpLoop(Sharded):
         if defers == "waiting":
             self.model.set_is_last_backward(sync)
         return nullcontext()
-
-
-def _mixes_up_silently(case: Any) -> bool:
-    """Whether different sets of used parameters have shards that add up without an error.
-
-    That form of torch-hsdp-deferred-all-reduce-misaligned has no model. See docs/calls.md.
-    """
-    ranks = max(case.world_size // 2, 1)
-    shards = [-(-shape[0] // ranks) * math.prod(shape[1:]) for shape in case.shapes]
-    used = {tuple(g is not None for g in microbatch[0]) for microbatch in case.all_microbatches()}
-    sizes = {sum(compress(shards, each)) for each in used}
-    return len(used) > 1 and (len(sizes) < len(used) or 1 in sizes)
 
 
 class ScaledFsdpLoop(Scaling, FsdpLoop):

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from gradoracle.cases import Facts
 from gradoracle.cases.accumulation import AccumulationCase, LoaderCase
 from gradoracle.cases.window import Place
-from gradoracle.oracle.accumulation.expect import expect_loader
-from gradoracle.oracle.expected import Outputs
+from gradoracle.oracle.accumulation.expect import expect_accumulation, expect_loader
+from gradoracle.oracle.expected import Outputs, Within
 from gradoracle.oracle.faults import Fault, alone_and_together
 from gradoracle.oracle.rounding import Rounding
 
@@ -31,6 +33,23 @@ def counted_ends(case: AccumulationCase) -> list[Place]:
                 ends.append(place)
                 count *= "resuming" not in case.work_at(place, before_update=False)
     return ends
+
+
+def window_ends(case: AccumulationCase, faults: Collection[Fault]) -> list[Place]:
+    miscounts = COUNT_NOT_RESTARTED in faults
+    return counted_ends(case) if miscounts else [window[-1] for window in case.places()]
+
+
+def expect_as_counted(
+    case: AccumulationCase, rounding: Rounding, facts: Facts, ends: Collection[Place]
+) -> Outputs:
+    """Where the engine sees no end of a window, it has no synced gradient to show."""
+    nothing = {
+        f"synced/step{step}/micro{len(window) - 1}/p{index}": Within(np.zeros(shape))
+        for step, window in enumerate(case.windows)
+        for index, shape in enumerate(case.shapes)
+    }
+    return {**nothing, **expect_accumulation(case, rounding, facts, ends)}
 
 
 def _loader(

@@ -1,6 +1,6 @@
 """Faults of an engine that scales the loss and shards its optimizer. Several can meet in a step."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, pairwise
@@ -12,9 +12,9 @@ from gradoracle.cases import Array, Facts
 from gradoracle.cases.accumulation import AccumulationCase
 from gradoracle.cases.clipping import ClippedStepsCase
 from gradoracle.cases.training import Microbatch, StepsCase, Window
-from gradoracle.oracle.accumulation.expect import expect_accumulation
+from gradoracle.cases.window import Place
 from gradoracle.oracle.clipping.expect import expect_clipped_steps
-from gradoracle.oracle.expected import Outputs, Within
+from gradoracle.oracle.expected import Outputs
 from gradoracle.oracle.faults import (
     NARROW_SUM,
     NORM_NOT_UNSCALED,
@@ -23,7 +23,16 @@ from gradoracle.oracle.faults import (
     alone_and_together,
     at_most_one_of_each,
 )
-from gradoracle.oracle.faults.counters import COUNT_NOT_RESTARTED, counted_ends
+from gradoracle.oracle.faults.backwards import (
+    LATER_LOST,
+    LEFTOVER_REDUCED,
+    SUMMED_AGAIN,
+    is_marked,
+    summed_again,
+    times,
+    with_leftovers,
+)
+from gradoracle.oracle.faults.counters import COUNT_NOT_RESTARTED, expect_as_counted, window_ends
 from gradoracle.oracle.model.step import global_norm
 from gradoracle.oracle.rounding import Rounding, map_arrays, wide
 
@@ -127,31 +136,56 @@ def _clipped_steps(
     return expect_clipped_steps(_as_received(case, facts, faults), rounding, facts, measured)
 
 
-def _windows(
-    case: AccumulationCase, rounding: Rounding, facts: Facts, faults: Collection[Fault]
-) -> Outputs:
-    if _NARROW in faults:
-        case = replace(case, accumulation_dtype=None)
-    if _PARTS_REPEATED in faults:
-        windows = map_arrays(partial(np.multiply, sum(accumulate(case.shares))), case.windows)
-        # The repeats come from the parameter's own gradient, which is a narrow sum.
-        case = replace(case, windows=windows, accumulation_dtype=None)
-    if COUNT_NOT_RESTARTED not in faults:
-        return expect_accumulation(_as_received(case, facts, faults), rounding, facts)
-    ends, places = counted_ends(case), [place for window in case.places() for place in window]
+def _window_by_window(
+    case: AccumulationCase, ends: Sequence[Place], facts: Facts, faults: Collection[Fault]
+) -> AccumulationCase:
+    """`_as_received`, in the windows that the engine sees."""
+    places = [place for window in case.places() for place in window]
     cuts = sorted({0, len(places), *(places.index(end) + 1 for end in ends)})
     flat = tuple(case.all_microbatches())
     counted = tuple(flat[start:stop] for start, stop in pairwise(cuts))
     received = _as_received(replace(case, windows=counted, interruptions=()), facts, faults)
     each = received.all_microbatches()
-    windows = tuple(tuple(islice(each, len(window))) for window in case.windows)
-    # Where the engine sees no end, it has no synced gradient to show.
-    nothing = {
-        f"synced/step{step}/micro{len(window) - 1}/p{index}": Within(np.zeros(shape))
-        for step, window in enumerate(windows)
-        for index, shape in enumerate(case.shapes)
-    }
-    return {**nothing, **expect_accumulation(replace(case, windows=windows), rounding, facts, ends)}
+    return replace(case, windows=tuple(tuple(islice(each, len(w))) for w in case.windows))
+
+
+def _first_calls_alone(
+    case: AccumulationCase, ends: Sequence[Place], facts: Facts
+) -> AccumulationCase:
+    """Only each microbatch's first backward is ended, so a marked last one reduces nothing."""
+    windows = list(times(case, lambda _: case.shares[0]).windows)
+    if is_marked(case, len(windows) - 1):
+        since = ends[-2] if ends[1:] else (-1, 0)
+        factor = 1 / case.world_size if case.sum_over_ranks else 1
+
+        def is_unreduced(step: int, position: int, _: int) -> bool:
+            return (step, position) > since
+
+        windows = [
+            _owners_own(w, facts, factor, partial(is_unreduced, n)) for n, w in enumerate(windows)
+        ]
+    return replace(case, windows=tuple(windows))
+
+
+def _windows(
+    case: AccumulationCase, rounding: Rounding, facts: Facts, faults: Collection[Fault]
+) -> Outputs:
+    ends, added = window_ends(case, faults), case.shares
+    if _NARROW in faults:
+        case = replace(case, accumulation_dtype=None)
+    if _PARTS_REPEATED in faults:
+        added = tuple(accumulate(case.shares))
+        windows = map_arrays(partial(np.multiply, sum(added)), case.windows)
+        # The repeats come from the parameter's own gradient, which is a narrow sum.
+        case = replace(case, windows=windows, accumulation_dtype=None)
+    case = _window_by_window(case, ends, facts, faults)
+    if SUMMED_AGAIN in faults:
+        case = summed_again(case, ends, added)
+    if LEFTOVER_REDUCED in faults:
+        case = with_leftovers(case, facts, idle_too=_IDLE_LOST not in faults)
+    if LATER_LOST in faults:
+        case = _first_calls_alone(case, ends, facts)
+    return expect_as_counted(case, rounding, facts, ends)
 
 
 ENGINE_STEP_SUSPECTS = (
@@ -160,7 +194,11 @@ ENGINE_STEP_SUSPECTS = (
     *alone_and_together(_clipped_steps, _IDLE_UNREDUCED, _NEW_SCALE),
 )
 ENGINE_WINDOW_SUSPECTS = (
-    *alone_and_together(_windows, _NOT_SCALED, COUNT_NOT_RESTARTED),
+    *at_most_one_of_each(
+        _windows, (_NOT_SCALED, _PARTS_REPEATED), (SUMMED_AGAIN,), (COUNT_NOT_RESTARTED,)
+    ),
+    *alone_and_together(_windows, LEFTOVER_REDUCED, _IDLE_LOST, COUNT_NOT_RESTARTED),
+    *alone_and_together(_windows, LATER_LOST, COUNT_NOT_RESTARTED),
     *at_most_one_of_each(
         _windows,
         (_NARROW,),

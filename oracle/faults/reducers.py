@@ -1,9 +1,10 @@
 """Faults of a wrapper that reduces gradients in hooks, and gathers weights for each pass."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -18,11 +19,15 @@ from gradoracle.oracle.accumulation.expect import expect_accumulation
 from gradoracle.oracle.clipping.expect import expect_clipped_steps
 from gradoracle.oracle.expected import Oracle, Outputs, PerRank, Within
 from gradoracle.oracle.faults import UNREDUCED, Fault
+from gradoracle.oracle.faults.flat_shards import as_applied
 from gradoracle.oracle.rounding import Rounding, map_arrays
 
 _SYNC_MISSED = Fault(
     "sync missed after an idle forward", "the backward after a forward with none was not reduced"
 ).on("idle-forward")
+_SCALAR_DIVIDED = Fault(
+    "divided at each sync", "a lone element's reduced gradient was averaged again, with padding"
+).on("early-sync")
 _STALE = Fault(
     "stale weights", "the weights from before the update, which an extra forward left gathered"
 ).on("evaluation-before-update|idle-forward-before-update")
@@ -54,66 +59,61 @@ def _everywhere(microbatch: Microbatch, rank: int, factor: float) -> Microbatch:
     return (map_arrays(lambda each: each * factor, microbatch[rank]),) * len(microbatch)
 
 
-def _syncs_from(case: AccumulationCase, step: int, position: int, missed: Collection[Place]) -> int:
-    length = len(case.windows[step])
-    return sum(case.syncs(n, length) and (step, n) not in missed for n in range(position, length))
-
-
-def _after_idle_forwards(case: AccumulationCase) -> set[Place]:
-    idle = {each.place for each in case.interruptions if each.work == "idle_forward"}
-    places = (place for window in case.places() for place in window)
-    return {place for before, place in pairwise(places) if before in idle}
-
-
 def _each_alone(case: StepsCase, rounding: Rounding, facts: Facts, *, divided: str) -> Outputs:
-    """Each rank trains on its own gradients, divided by W `never`, `once`, `at each sync` or
-    `at each sync that acts`."""
+    """Each rank trains on its own gradients, divided by W `never`, `once` or `at each sync`."""
     if case.world_size == 1 or (divided == "at each sync" and "early-sync" not in case.traits):
         return {}
 
     def own(step: int, position: int, rank: int) -> Microbatch:
-        times = int(divided != "never")
-        if divided.startswith("at each sync") and isinstance(case, AccumulationCase):
-            missed = _after_idle_forwards(case) if divided.endswith("acts") else ()
-            times = _syncs_from(case, step, position, missed)
+        times, length = int(divided != "never"), len(case.windows[step])
+        if divided == "at each sync" and isinstance(case, AccumulationCase):
+            times = sum(case.syncs(n, length) for n in range(position, length))
         return _everywhere(case.windows[step][position], rank, 1 / case.world_size**times)
 
     return _by_rank(case, rounding, facts, own)
 
 
-def _sync_missed(
-    case: AccumulationCase, rounding: Rounding, facts: Facts, *, keeps: str
+def _flat(
+    case: AccumulationCase, rounding: Rounding, facts: Facts, faults: Collection[Fault]
 ) -> Outputs:
-    """Of a gradient that no sync reaches, a rank keeps `nothing`, `its own` or `the first's`."""
-    missed = _after_idle_forwards(case)
-
-    def own(step: int, position: int, rank: int) -> Microbatch:
-        microbatch = case.windows[step][position]
-        if _syncs_from(case, step, position, missed):
-            return microbatch
-        return _everywhere(microbatch, rank if keeps == "its own" else 0, keeps != "nothing")
-
-    return _by_rank(case, rounding, facts, own)
+    if "sharding_strategy" not in case.options:
+        return {}
+    ranks = as_applied(case, misses=_SYNC_MISSED in faults, across_nodes=UNREDUCED not in faults)
+    return _by_rank(case, rounding, facts, lambda step, at, rank: ranks[rank].windows[step][at])
 
 
 def _stale(case: AccumulationCase, rounding: Rounding, facts: Facts, *, trained: Oracle) -> Outputs:
-    outputs, stale = trained(case, rounding, facts), {}
-    places = [place for window in case.places() for place in window] if outputs else []
+    """Gathered weights may stay until a backward syncs. A checkpoint has them too."""
+    places = [place for window in case.places() for place in window]
+    shown: dict[Place, Place | None] = {}
+    lost = len(case.windows)
     for before, place in pairwise([None, *places]):
-        if place and {"evaluation", "idle_forward"} & {*case.work_at(place, before_update=True)}:
-            for index, shape in enumerate(case.shapes):
-                name = f"weight/step{{}}/micro{{}}/p{index}".format
-                stale[name(*place)] = outputs[name(*before)] if before else Within(np.zeros(shape))
-    return stale
+        assert place is not None
+        if before in shown and not case.syncs(place[1], len(case.windows[place[0]])):
+            shown[place] = shown[before]
+        elif {"evaluation", "idle_forward"} & {*case.work_at(place, before_update=True)}:
+            shown[place] = before
+        if place in shown and "resuming" in case.work_at(place, before_update=False):
+            lost = place[0]
+    shown = {place: place for place in places if place[0] > lost} | shown
+    windows = tuple(
+        map_arrays(np.zeros_like, window) if step == lost else window
+        for step, window in enumerate(case.windows)
+    )
+    outputs = trained(replace(case, windows=windows), rounding, facts)
+    name = "weight/step{}/micro{}/p{}".format
+    return {
+        name(*place, index): outputs[name(*seen, index)] if seen else Within(np.zeros(shape))
+        for place, seen in shown.items()
+        for index, shape in enumerate(case.shapes)
+        if outputs
+    }
 
 
 _ALONE = [(UNREDUCED, partial(_each_alone, divided=n)) for n in ("never", "once", "at each sync")]
 _MISSED = [
-    *(
-        (_SYNC_MISSED, partial(_sync_missed, keeps=n))
-        for n in ("nothing", "its own", "the first's")
-    ),
-    (UNREDUCED & _SYNC_MISSED, partial(_each_alone, divided="at each sync that acts")),
+    (reduce(operator.and_, faults), partial(_flat, faults=faults))
+    for faults in ((_SYNC_MISSED,), (UNREDUCED, _SYNC_MISSED), (_SCALAR_DIVIDED,))
 ]
 
 UNREDUCED_SUSPECTS = tuple(fault(model) for fault, model in _ALONE)

@@ -11,6 +11,7 @@ from gradoracle.cases.clipping import ClippedStepsCase, NormClipCase
 from gradoracle.oracle.accumulation.tokens import expect_token_mean, token_divisors
 from gradoracle.oracle.expected import Outputs, Suspect
 from gradoracle.oracle.faults import MEAN_OF_MEANS, UNSHIFTED_COUNT, Fault
+from gradoracle.oracle.faults.backwards import LOST_BACKWARD_SUSPECTS
 from gradoracle.oracle.faults.engines import ENGINE_STEP_SUSPECTS, ENGINE_WINDOW_SUSPECTS
 from gradoracle.oracle.faults.ranges import SHARDED_NORM_SUSPECTS
 from gradoracle.oracle.faults.reducers import (
@@ -18,6 +19,7 @@ from gradoracle.oracle.faults.reducers import (
     UNREDUCED_SUSPECTS,
     expect_changed,
 )
+from gradoracle.oracle.faults.replicas import DEFERRED_SUSPECTS
 from gradoracle.oracle.faults.wrappers import WRAPPER_WINDOW_SUSPECTS
 from gradoracle.oracle.model.step import clip_factor, global_norm
 from gradoracle.oracle.rounding import Rounding, map_arrays
@@ -73,6 +75,8 @@ CLIPPED_STEP_SUSPECTS = (
 )
 WINDOW_SUSPECTS = (
     *ENGINE_WINDOW_SUSPECTS,
+    *LOST_BACKWARD_SUSPECTS,
+    *DEFERRED_SUSPECTS,
     *WRAPPER_WINDOW_SUSPECTS,
     *UNREDUCED_SUSPECTS,
     *EXTRA_FORWARD_SUSPECTS,

@@ -1,9 +1,10 @@
 """Every pass of one training step on a mesh, and the gradient that they add up to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.oracle.mesh.routing import Router
 from gradoracle.oracle.model.layers import weight_gradient
 from gradoracle.oracle.model.losses import one_hot
-from gradoracle.oracle.model.network import Terms, chain, linear, prefixed
+from gradoracle.oracle.model.network import Backward, Terms, chain, linear, prefixed
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.model.training import Tensors
 from gradoracle.oracle.model.units import lookup_terms, unit
@@ -22,6 +23,9 @@ from gradoracle.oracle.rounding import Rounding, cast, chained, exact, rounds_al
 from gradoracle.oracle.tiling.tokens import Shares, token_terms
 
 ALL = slice(None)
+Way = Literal["forward", "backward"]
+Link = Callable[[Way, int, Array], Array]
+"""What arrives, from what is sent between a stage and the next. Only faults change it."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,29 @@ def summed_over_tokens(terms: Terms, name: str, ranks: int = 1) -> Array:
     return gradient if ranks == 1 else chained(gradient, size, ranks + 1, "partial")
 
 
+def _over(stages: range, way: Way, link: Link, values: Array) -> Array:
+    for stage in stages if way == "forward" else reversed(stages):
+        values = link(way, stage, values)
+    return values
+
+
+def _back_over(
+    stages: range, link: Link, back: Backward, upstream: Array
+) -> tuple[Array, dict[str, Terms]]:
+    return back(_over(stages, "backward", link, upstream))
+
+
 class Passes:
     """Those of all replicas and microbatches, as leading axes of each array."""
 
     def __init__(
-        self, case: MeshStepsCase, step: int, weights: Tensors, rounding: Rounding, facts: Facts
+        self,
+        case: MeshStepsCase,
+        step: int,
+        weights: Tensors,
+        rounding: Rounding,
+        facts: Facts,
+        link: Link = lambda way, stage, values: values,
     ) -> None:
         self.case, self._facts = case, facts
         rounded = {name: FORMATS[case.dtype].round(values) for name, values in weights.items()}
@@ -81,10 +103,14 @@ class Passes:
         token_ids: Any = None if case.token_ids is None else case.token_ids[step]
         inputs: Any = None if case.inputs is None else rounding.lift(case.inputs[step])
         hidden = network.embedding.weight[token_ids] if network.embedding else inputs
+        stages = [0, *(layers.stage for layers in network.blocks), case.stages - 1]
+        crossed = [range(*pair) for pair in pairwise(stages)]
         backwards = []
         for index, layers in enumerate(network.blocks):
+            hidden = _over(crossed[index], "forward", link, hidden)
             hidden, back = unit(layers, hidden, case.mesh.tensor, partial(self.router, index))
-            backwards.append(back)
+            backwards.append(partial(_back_over, crossed[index + 1], link, back))
+        hidden = _over(crossed[-1], "forward", link, hidden)
         columns = case.mesh.tensor if network.split_vocabulary else 1
         self.logits, head_back = linear(network.output, hidden, columns=columns)
         self.losses, at_logits = self._loss(cast(self.logits, "loss"), step)
@@ -92,6 +118,7 @@ class Passes:
         at_logits = cast(at_logits * (case.loss_scale / case.passes_averaged), "store")
         upstream, head_terms = head_back(at_logits)
         upstream, terms = chain(backwards)(upstream)
+        upstream = _over(crossed[0], "backward", link, upstream)
         self.uses = {name: [each] for name, each in terms.items()}
         """The terms of each parameter, for each place where it is used."""
         if network.embedding and not network.embedding.frozen:

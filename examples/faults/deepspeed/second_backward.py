@@ -7,7 +7,7 @@ import torch
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Saves a C++ build.
 
 
-def update(stage, on_the_tensor):
+def update(stage):
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
     config = {"train_batch_size": 1, "gradient_clipping": 0.0, "bf16": {"enabled": True}}
@@ -16,14 +16,13 @@ def update(stage, on_the_tensor):
     config["zero_allow_untested_optimizer"] = True
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    backward = torch.autograd.backward if on_the_tensor else engine.backward
     output = engine(torch.ones(1).bfloat16()).sum()
-    backward(output * 1, retain_graph=True)
-    backward(output * 2)
+    engine.backward(output * 1, retain_graph=True)
+    engine.backward(output * 2)
     engine.step()
     return -model.weight.item()
 
 
-expected, observed = [3.0, 3.0], [update(1, on_the_tensor=False), update(2, on_the_tensor=True)]
+expected, observed = 3.0, update(stage=1)
 print("expected", expected, "observed", observed)
 assert observed == expected
