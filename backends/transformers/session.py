@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers.trainer
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from gradoracle.backends import Context, Unsupported
+from gradoracle.backends import Context
 from gradoracle.backends.accelerate.accelerator import confirm_distributed, forget_state
 from gradoracle.backends.kit.autocast import confirming_products
 from gradoracle.backends.kit.model_training import ModelTraining
@@ -22,6 +22,7 @@ from gradoracle.backends.transformers.architectures import HAS_PEFT, RELEASE
 from gradoracle.backends.transformers.arguments import quiet_settings
 from gradoracle.cases import Observation, Scalar
 from gradoracle.cases.model_steps import SamplesCase
+from gradoracle.errors import Unsupported
 
 TrainerFactory = Callable[[dict[str, Any]], Any]
 """From the settings of `TrainingArguments` to a trainer of the run's model and optimizer."""
