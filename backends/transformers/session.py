@@ -40,8 +40,10 @@ def has_field(config: Any, name: str) -> bool:
 
 
 def _has_idle_weights(case: SamplesCase) -> bool:
-    """Where each expert is a module, one that no token chose takes no part."""
-    return case.auxiliary > 0 and RELEASE.major < 5
+    """Before release 5, an expert that no token chose. From 5 on, an untied head's spare bias."""
+    if RELEASE.major < 5:
+        return case.auxiliary > 0
+    return case.kind == "masked" and not case.options.get("tied")
 
 
 def checkpointing(case: SamplesCase) -> dict[str, bool] | None:

@@ -73,6 +73,20 @@ def _each_alone(case: StepsCase, rounding: Rounding, facts: Facts, *, divided: s
     return _by_rank(case, rounding, facts, own)
 
 
+def _alone_but_skipping_together(case: StepsCase, rounding: Rounding, facts: Facts) -> Outputs:
+    """As `_each_alone`, with a sharded scaler, which tells all ranks of one's overflow."""
+    if not (isinstance(case, ClippedStepsCase) and any(map(case.overflows, case.windows))):
+        return {}
+
+    def own(step: int, position: int, rank: int) -> Microbatch:
+        window = case.windows[step]
+        if case.overflows(window):
+            return window[position]
+        return _everywhere(window[position], rank, 1 / case.world_size)
+
+    return _by_rank(case, rounding, facts, own)
+
+
 def _flat(
     case: AccumulationCase, rounding: Rounding, facts: Facts, faults: Collection[Fault]
 ) -> Outputs:
@@ -116,7 +130,10 @@ _MISSED = [
     for faults in ((_SYNC_MISSED,), (UNREDUCED, _SYNC_MISSED), (_SCALAR_DIVIDED,))
 ]
 
-UNREDUCED_SUSPECTS = tuple(fault(model) for fault, model in _ALONE)
+UNREDUCED_SUSPECTS = (
+    *(fault(model) for fault, model in _ALONE),
+    UNREDUCED(_alone_but_skipping_together),
+)
 EXTRA_FORWARD_SUSPECTS = (
     _STALE(partial(_stale, trained=expect_accumulation)),
     *(fault(model) for fault, model in _MISSED),

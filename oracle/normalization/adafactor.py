@@ -165,4 +165,6 @@ def _root_mean_square(values: Array) -> Array:
 
 @fused
 def _clipped_update(update: Array, size: Array, rate: Any, clip: float) -> Array:
-    return update / np.maximum(1, size / clip) * rate  # type: ignore[no-any-return]
+    # Without a limit, one element that is not finite must not spoil the others.
+    divisor = np.maximum(1, size / clip) if clip < np.inf else 1
+    return update / divisor * rate  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from gradoracle.cases.normalization_steps import (
     Parameter,
 )
 from gradoracle.oracle import normalization as formulas
-from gradoracle.oracle.expected import Expected, Outputs, Unspecified, Within
+from gradoracle.oracle.expected import Expected, Outputs, Unjudged, Unspecified, Within
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.normalization.optimizers import State
 from gradoracle.oracle.rounding import EXACT, Rounding, cast, exact, is_exact, stored
@@ -104,7 +104,7 @@ def expect_updates(
     masters = facts.conventions["master_weights"]
     sign = -1 if getattr(case, "maximize", False) else 1
     states = [{"weight": rounding.lift(p.initial, p.dtype or "state")} for p in case.parameters]
-    taken = [0] * len(states)
+    taken, diverged = [0] * len(states), [False] * len(states)
     outputs: dict[str, Expected] = {}
     for step, factor in enumerate(case.schedule):
         if step == len(case.schedule) // 2:
@@ -127,7 +127,13 @@ def expect_updates(
             if masters:
                 shown["master"] = shown.pop("weight")
                 shown["weight"] = stored(shown["master"], "store")
-            outputs |= {f"{name}/{where}": values for name, values in shown.items()}
+            # A decay can be so strong that the right weight overflows its dtype.
+            size = np.abs(np.nan_to_num(exact(shown["weight"]), posinf=0, neginf=0)).max(initial=0)
+            diverged[index] |= size > FORMATS[case.dtype_of(parameter)].largest / 2
+            outputs |= {
+                f"{name}/{where}": Unjudged() if diverged[index] and name == "weight" else values
+                for name, values in shown.items()
+            }
     return outputs | {f"count/p{index}": Within(count) for index, count in enumerate(taken)}
 
 

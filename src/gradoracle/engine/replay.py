@@ -45,7 +45,7 @@ def replay(
                 f"this machine has too few {cell.device} devices for {cell.id}; "
                 "if it has one, add --share-device"
             )
-        runnable = _find_cell(stored, specs, ranks)
+        runnable = find_cell(stored, specs, ranks)
         run_trial = TrialRunner(runnable, ranks)
         with parts_fitting(path):
             trial = run_trial(case)
@@ -65,7 +65,7 @@ def replay(
     return bare_result(runnable, "fail").model_copy(update={"findings": (finding,)})
 
 
-def _find_cell(stored: Counterexample, specs: Sequence[str], ranks: RankPool) -> RunnableCell:
+def find_cell(stored: Counterexample, specs: Sequence[str], ranks: RankPool) -> RunnableCell:
     """The stored cell, or else its counterpart in a backend of another name."""
     cell = stored.cell
     candidates = []

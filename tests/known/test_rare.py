@@ -1,0 +1,41 @@
+"""Rare results of real libraries that are right, or that a known fault explains."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from in_process import judge_of
+
+from benchmarks.fault_scripts import built_in_deviations
+from gradoracle.cases import Observation
+from gradoracle.cases.arrays import numpy_dtype
+from gradoracle.cases.counterexample import Counterexample
+from gradoracle.conformance.properties import all_properties
+from gradoracle.engine.stored import stored_case
+from gradoracle.engine.trial import Trial
+
+RUNS = sorted(Path(__file__).with_name("rare").glob("*.json"))
+
+
+def read(arrays, change):
+    def array(dtype, shape, values):
+        return change(np.array(values, dtype=float).reshape(shape)).astype(numpy_dtype(dtype))
+
+    return {name: each and array(*each) for name, each in arrays.items()}
+
+
+def unexcused(path, change=np.asarray):
+    run = json.loads(path.read_bytes())
+    stored = Counterexample.model_validate(run["stored"])
+    case, cell = stored_case(stored, path), stored.cell
+    seen = [Observation(read(out, change), read(given, np.asarray)) for out, given in run["ranks"]]
+    verdict = judge_of(cell.property_id, cell.dtype, **run["facts"])(case, seen)
+    entries = [each.entry for each in built_in_deviations() if each.entry.selects(cell)]
+    return Trial.judged(case, verdict, all_properties()[cell.property_id], entries).unexcused
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+def test_a_recorded_run_raises_no_alarm_until_it_is_spoiled(path):
+    assert not unexcused(path)
+    assert unexcused(path, lambda values: values * 3)
