@@ -28,6 +28,7 @@ NEEDS_PLANS = unsupported_without("partition_config" in SETTINGS, "AutoTP traini
 # The release that first shards a vocabulary also first trains uneven shards, and at stage 3.
 SHARDS_FREELY = "vocab_parallel_embedding" in SETTINGS
 _HEADS = ("vocabulary", "fused_linear", "gathered", "row")
+_UNEVEN = {"uneven-width", "uneven-heads", "empty-tensor-shard"}
 _PLAN_STYLES = {"column": "colwise", "row": "rowwise"}
 
 
@@ -67,6 +68,7 @@ class TensorLoop(EngineLoop):
     )
 
     def model(self) -> nn.Module:
+        require(SHARDS_FREELY or not _UNEVEN & self.case.traits, "uneven shards")
         stage: Any = super().model()
         network = self.case.network
         self._head = self._kind_of_head()

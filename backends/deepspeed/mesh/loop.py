@@ -15,6 +15,7 @@ from gradoracle.backends import Context
 from gradoracle.backends.deepspeed import engine as engines
 from gradoracle.backends.deepspeed.engine import deepspeed
 from gradoracle.backends.deepspeed.mesh.groups import own_groups
+from gradoracle.backends.deepspeed.options import ABSENT
 from gradoracle.backends.deepspeed.settings import write_settings
 from gradoracle.backends.deepspeed.steps import SgdAsFusedAdam, loss_scale_of, step_config
 from gradoracle.backends.kit.mesh_steps import MeshLoop, Named
@@ -67,7 +68,8 @@ class EngineLoop(MeshLoop):
     def config(self) -> dict[str, Any]:
         config = step_config(self.case, self.context)
         # `check-config` passes further settings. Stages 2 and 3 may have had prescaling turned off.
-        write_settings(config, {n: v for n, v in self.case.options.items() if n not in config})
+        further = self.case.options.keys() - config.keys() - ABSENT
+        write_settings(config, {name: self.case.options[name] for name in further})
         config["gradient_clipping"] = self.case.limit if self.case.clip == "norm" else 0.0
         return config
 

@@ -1,6 +1,7 @@
 """The pipeline engine, with its 1F1B and DualPipeV schedules and a table tied across stages."""
 
 from dataclasses import replace
+from inspect import getsource
 from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +22,12 @@ _MODULES = {
     "dualpipe-v": getattr(deepspeed.pipe, "DualPipeVModule", None),
 }
 _SWITCHES = ("dynamic_shape", "tuple_between_stages", "eval_batch_first")
+# Earlier releases make a stream for each checkpoint, and a CPU has none.
+_CHECKPOINTS = bool(deepspeed.get_accelerator().Stream) or (
+    ".Stream(" not in getsource(deepspeed.checkpointing)
+)
 _SETTINGS: Options = {
-    "activation_checkpoint_interval": (0, 0, 1, 2),
+    "activation_checkpoint_interval": (0, 0, 1, 2) if _CHECKPOINTS else (0,),
     "use_reentrant": (False,),
 }
 _OPTIONS = _SETTINGS | dict.fromkeys(_SWITCHES, (False, False, True))
