@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.private import PrivateNetwork
+from gradoracle.backends.kit.releases import require
 from gradoracle.backends.kit.tensors import snapshot
-from gradoracle.backends.opacus import losses
+from gradoracle.backends.opacus import losses, release
 from gradoracle.cases.private_steps import PrivateStepsCase
 from gradoracle.errors import Unsupported
 
 HAS_BARE_HOOKS = "wrap_model" in signature(opacus.PrivacyEngine.make_private).parameters
+_FAINT = 1e-30
 
 
 class PrivateTraining:
@@ -73,7 +75,9 @@ class PrivateTraining:
         case = self.case
         # DDP's own reduction makes each rank wait for the others in every backward pass.
         in_step = all(len({len(case.parts(own)) for own in step}) == 1 for step in case.batches)
-        if case.options.get("torch_ddp") and in_step and self.mode() != "ew":
+        needs_ddp = release.PER_LAYER_NEEDS_DDP and case.per_layer and self.mode() == "hooks"
+        require(in_step or not needs_ddp, "per-layer clipping on ranks with unequal passes")
+        if (needs_ddp or case.options.get("torch_ddp")) and in_step and self.mode() != "ew":
             return DistributedDataParallel(self.network)
         return DifferentiallyPrivateDistributedDataParallel(self.network)
 
@@ -92,18 +96,22 @@ class PrivateTraining:
     ) -> tuple[Any, ...]:
         case = self.case
         bare = HAS_BARE_HOOKS and case.options.get("wrap_model") is False and self.mode() != "ew"
-        model, *others = engine().make_private(
+        # Where 0 would raise, the noise is turned off afterwards, as a noise scheduler does.
+        noise = _FAINT if case.adaptation and not release.ADAPTS_WITHOUT_NOISE else 0.0
+        model, private, *others = engine().make_private(
             module=module,
             optimizer=optimizer,
             data_loader=self.loader,
-            noise_multiplier=0.0,
+            noise_multiplier=noise,
             max_grad_norm=list(case.limits) if case.per_layer else case.limits[0],
             loss_reduction=case.reduction,
             poisson_sampling=False,
             grad_sample_mode=self.mode(),
             **settings | ({"wrap_model": False} if bare else {}),
         )
-        return module if bare else model, *others
+        if noise:
+            private.noise_multiplier = 0.0
+        return module if bare else model, private, *others
 
     def backward(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
         each = self.network.losses(logits, labels)
@@ -118,7 +126,7 @@ class PrivateTraining:
             "clipbound_learning_rate": rule.rate,
             "min_clipbound": rule.lowest,
             "max_clipbound": rule.highest,
-            "unclipped_num_std": 1e-30,  # It refuses 0.
+            "unclipped_num_std": _FAINT,  # It refuses 0.
         }
 
     def _physical_batches(self) -> Iterator[Any]:

@@ -16,6 +16,8 @@ from gradoracle.backends.kit.per_example import (
     named,
     weighted_sum,
 )
+from gradoracle.backends.kit.releases import unsupported_without
+from gradoracle.backends.opacus import release
 from gradoracle.cases import Only, Variant
 from gradoracle.cases.layers import Convolution, Embedding
 from gradoracle.cases.projection import PerExampleCase
@@ -99,4 +101,6 @@ _MODES = (
     ),
 )
 
-VARIANTS = (*_MODES, *map(under_autocast, _MODES[:2]))
+_NO_AUTOCAST = unsupported_without(release.HOOKS_MIX_DTYPES, "samplers for mixed precision")
+
+VARIANTS = (*_MODES, under_autocast(_MODES[0], unsupported=_NO_AUTOCAST), under_autocast(_MODES[1]))
