@@ -29,6 +29,7 @@ from gradoracle.backends.bergson.collecting import (
 from gradoracle.backends.kit.releases import require
 from gradoracle.backends.kit.tensors import torch_dtype
 from gradoracle.cases import Observation
+from gradoracle.cases.accumulation import IGNORED_LABEL
 from gradoracle.cases.projection_sketches import LAYERS_PER_BLOCK, TransformerCase
 
 _LAYERS = {
@@ -53,6 +54,8 @@ def sketch(case: TransformerCase, context: Context) -> Observation:
     sink, notes = case.options.get("index", "disk"), []
     if context.device == "cpu" and _index_needs_cuda():
         sink, notes = "scorer", ["this release's index needs CUDA, so a scorer took the gradients"]
+    if release.PER_TOKEN and case.per_token and "prompts" in case.traits:
+        require(_keeps_prompt_rows(), "per-token rows for a prompt")
     torch.manual_seed(case.seed)
     model = _build_model(case).to(context.device, torch_dtype(case.dtype)).eval()
     names = [
@@ -107,6 +110,13 @@ def _index_needs_cuda() -> bool:
             raise
         return True
     return False
+
+
+@cache
+def _keeps_prompt_rows() -> bool:
+    """Earlier releases document that only a position with a target has a row."""
+    rows = Dataset.from_dict({"length": [2], "labels": [[IGNORED_LABEL] * 2]})
+    return bool(bergson.data.compute_num_token_grads(rows)[0])
 
 
 def _run(

@@ -92,6 +92,11 @@ class ModelTraining:
         for parameter in self._trained:
             parameter.register_hook(self._on_backward)
 
+    @property
+    def updates(self) -> int:
+        """How many the optimizer has made."""
+        return len(self._windows) - 1
+
     def terms(self, samples: Sequence[int] | Tensor, model: Any = None) -> dict[str, Tensor]:
         """`items`, the sum of the samples' losses; and `auxiliary`, if the case has that term."""
         model = self.model if model is None else model
@@ -99,7 +104,7 @@ class ModelTraining:
 
     def record(self, output: str, value: Any, update: int | None = None) -> None:
         """Add an output that no hook can see, such as `norm`; by default, of the coming update."""
-        update = len(self._windows) - 1 if update is None else update
+        update = self.updates if update is None else update
         self._outputs[f"{output}/update{update}"] = snapshot(value)
 
     def observation(self) -> Observation:
@@ -132,7 +137,7 @@ class ModelTraining:
         self._batch_is_over = True
 
     def _after_update(self, *_: Any) -> None:
-        update = len(self._windows) - 1
+        update = self.updates
         for name, parameter in zip(self._names, self._trained, strict=True):
             self._outputs[f"gradient/update{update}/{name}"] = snapshot(parameter.grad)
             self._outputs[f"weight/update{update}/{name}"] = snapshot(parameter)

@@ -18,6 +18,7 @@ from gradoracle.backends.kit.autocast import confirming_products, under_autocast
 from gradoracle.backends.kit.probe import scheduler_for
 from gradoracle.backends.kit.tensors import snapshot, torch_dtype
 from gradoracle.backends.transformers import models
+from gradoracle.backends.transformers.architectures import tiny_config
 from gradoracle.backends.transformers.arguments import averaging, training_arguments
 from gradoracle.cases import Observation, Variant
 from gradoracle.cases.accumulation import TokenCase
@@ -106,7 +107,7 @@ def token_mean(case: TokenCase, context: Context) -> Observation:
 
 def _model(case: TokenCase, context: Context) -> Any:
     name = str(case.options.get("architecture", "llama"))
-    config = AutoConfig.for_model(
+    config = tiny_config(
         name,
         **_ARCHITECTURES[name],
         vocab_size=case.vocabulary,

@@ -80,7 +80,13 @@ _OTHERWISE: dict[str, dict[str, Any]] = {
     "cohere": {"logit_scale": 0.5},
     "gpt_neox": {"rotary_pct": 0.5},
     "codegen": {"n_embd": 16, "n_head": 4},
-    "modernbert": {"cls_token_id": END, "sep_token_id": END, "reference_compile": False},
+    "modernbert": {
+        "cls_token_id": END,
+        "sep_token_id": END,
+        "reference_compile": False,
+        # Some releases take only a model that has both kinds of attention.
+        "num_hidden_layers": 2,
+    },
 }
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)\.weight$")
 _HEADS = re.compile(r"head|embed_out|score|classifier|qa_outputs|predictions|vocab_|router|gate$")
@@ -110,7 +116,7 @@ def build_model(case: SamplesCase, context: Context) -> Any:
         settings |= {"output_router_logits": True, "router_aux_loss_coef": case.auxiliary}
     if isinstance(case, ModelCase) and case.task == "multilabel":
         settings["problem_type"] = "multi_label_classification"
-    config = transformers.AutoConfig.for_model(name, **settings)
+    config = tiny_config(str(name), **settings)
     attention = {"attn_implementation": "eager"} if options.get("eager_attention") else {}
     model = getattr(transformers, _classes(case.kind)[name])._from_config(config, **attention)
     model = model.to(context.device, torch_dtype(case.weight_dtype)).train()
@@ -124,6 +130,14 @@ def build_model(case: SamplesCase, context: Context) -> Any:
     if case.auxiliary:
         _settle_routing(model, case)
     return model
+
+
+def tiny_config(name: str, **settings: Any) -> Any:
+    """The sizes are the adapter's choice, so a release that rejects them is not at fault."""
+    try:
+        return transformers.AutoConfig.for_model(name, **settings)
+    except Exception as error:
+        raise RuntimeError(f"this release rejects the tiny config of {name}: {error}") from error
 
 
 def _settings(name: str, case: SamplesCase) -> dict[str, Any]:

@@ -77,6 +77,9 @@ def train(
         _train_once(case, context, run, new_trainer, settings | saving, stop=True)
         checkpoint = Path(folder, "checkpoint-1")
         barrier(context)
+        if not run.updates:
+            # Then nothing was saved, and the missing update is the finding.
+            return run.observation()
         # Earlier releases cannot load their own random state under today's torch.
         if not hasattr(transformers.trainer, "safe_globals"):
             for state in checkpoint.glob("rng*"):

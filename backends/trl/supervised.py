@@ -45,6 +45,8 @@ def _trainer(case: ModelCase, context: Context, run: ModelTraining, usual: dict[
     if not _READS_LABELS:
         # The release's own collator would put the tokens in place of the labels.
         parts["data_collator"] = DataCollatorForSeq2Seq(tokenizer)
+        # Some of these releases expect all that a tokenizer returns.
+        rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
     evaluated = rows[:1] * context.world_size if case.interruption == "evaluation" else None
     return _TRAINER(
         model=run.model,

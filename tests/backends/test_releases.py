@@ -1,11 +1,15 @@
 """Away from the pinned releases, nothing crashes, reads as a default or gives the wrong advice."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from gradoracle.backends import Context
+from gradoracle.cases.counterexample import Counterexample
+from gradoracle.cases.model_steps import ModelCase
 from gradoracle.cli import app
 from gradoracle.engine.plan import load_backend
 from gradoracle.errors import CouldNotCheck
@@ -51,3 +55,22 @@ def test_a_renamed_loss_scale_does_not_read_as_1():
     scaler.current_scale = vars(scaler).pop("cur_scale")
     with pytest.raises(AttributeError, match="cur_scale"):
         _ = session.loss_scale
+
+
+def test_a_tiny_config_that_a_release_rejects_is_the_adapters_slip():
+    architectures = pytest.importorskip("gradoracle.backends.transformers.architectures")
+    with pytest.raises(RuntimeError, match="rejects the tiny config of llama") as caught:
+        architectures.tiny_config("llama", hidden_size="eight")
+    assert failure_of(caught.value, rank=0).blame == "adapter"
+
+
+def test_a_trainer_that_made_no_update_is_not_asked_to_resume():
+    models = pytest.importorskip("gradoracle.backends.transformers.models")
+    path = Path(models.__file__).parent / "known/resume-skips-renamed-weights.json"
+    case = Counterexample.read(path).load_case(ModelCase, path)
+
+    def idle_trainer(case, context, run, usual):
+        return models._trainer(case, context, run, usual | {"num_train_epochs": 0})
+
+    assert case.interruption == "resume"
+    assert not models.train_supervised(case, Context(), idle_trainer).outputs
