@@ -30,10 +30,15 @@ class Recipe:
     autocast: bool = False
     """Whether it has variants under autocast, which gives it more entries in nox's matrix."""
     earlier: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The earlier releases that nox checks, each with whatever else must be as old."""
+    """The earlier releases that nox checks, each with whatever else must be as old.
+
+    Where that is the library under another name, it is installed under that name alone.
+    """
 
     def steps(self, target: str, *companions: str) -> list[tuple[str, ...]]:
         """The arguments of each `pip install`. `target` is a requirement, wheel or folder."""
+        if any(each.partition("==")[0] in self.also_named for each in companions):
+            return [(*companions, *self.needs)]
         if self.no_deps:
             return [("--no-deps", target, *companions), *filter(None, [tuple(self.needs)])]
         return [(target, *self.needs, *companions)]

@@ -26,6 +26,7 @@ from gradoracle.names import DEFAULT_TIMEOUT
 from gradoracle.ranks.messages import RankFailure
 from gradoracle.ranks.pool import RankPool
 from gradoracle.verdict.deviations import Deviation, Entry
+from gradoracle.verdict.judge import Verdict
 from gradoracle.verdict.mismatch import WHOLE_RUN
 
 Outcome = list[Observation] | RankFailure
@@ -76,6 +77,12 @@ def second_faults(
         first = TrialRunner(runnable, _Replayed(outcome), entries)(case)
         excused = {mismatch.output for own, mismatch in first.excused if own == entry}
         if first.unexcused or not excused:
+            continue
+        if not (first.rank_failure or first.verdict.expected):
+            # A bad witness ends the verdict, so only another bad one could show.
+            other = tuple(replace(m, message="a second fault") for m in first.verdict.mismatches)
+            second = Trial.judged(case, Verdict(other), runnable.prop, entries)
+            found.setdefault(ANOTHER_ERROR, []).append(bool(second.unexcused))
             continue
         for name, spoiled, changed in _planted(outcome, first, excused):
             second = TrialRunner(runnable, _Replayed(spoiled), entries)(case)

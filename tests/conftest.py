@@ -1,3 +1,4 @@
+import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import torch
 
 # On tensors this small, more threads only spin.

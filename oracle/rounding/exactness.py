@@ -88,7 +88,7 @@ class _Proof(Simulation):
         _require(size, quantum, held_in, self.formats["store"])
         if self._with_sizes and quantum_of(runs) > quantum:
             # The total has lost its terms' last bits, but a sum that merges with this one has them.
-            return runs + quantum * (runs != 0) * np.array([0, 1])
+            return np.asarray(runs + quantum * (runs != 0) * np.array([0, 1]))
         return runs
 
 

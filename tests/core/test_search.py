@@ -124,6 +124,19 @@ def test_two_faults_in_one_cell_are_both_found_and_shrunk(tmp_path):
             assert Counterexample.read(path) == copy
 
 
+def test_shrinking_does_not_trade_an_unexplained_failure_for_one_with_a_model(tmp_path):
+    def two_faults(case):
+        outputs = correct(case)
+        if case.norm_type != 1:
+            return outputs
+        is_small = sum(each.size for each in case.present.values()) == 1
+        return outputs | {"norm": outputs["norm"] ** 2 if is_small else outputs["norm"] * 1.37}
+
+    findings = search(two_faults, tmp_path).findings
+    assert findings
+    assert all("norm: squares for powers" not in finding.signatures for finding in findings)
+
+
 def test_a_known_fault_is_excused_and_counted(known, tmp_path):
     result = search(ignores_the_norm_type, tmp_path, read_deviations([known]))
     assert result.status == "known"

@@ -183,8 +183,14 @@ class Search:
             if any_serious(prop, group.spoiled) and not any_serious(prop, trial.unexcused):
                 return False
             shown = trial.showing(group.signature)
+            if shown is None:
+                return False
+            # If only the smaller case fits a model, that is another fault or a coincidence.
+            models = {suspect.name for suspect in prop.suspects}
+            if models.isdisjoint(group.mismatch.kinds) and not models.isdisjoint(shown.kinds):
+                return False
             # A case can be too small to support the diagnosis, which is worth more than its size.
-            return shown is not None and bool(shown.looks_like or not group.mismatch.looks_like)
+            return bool(shown.looks_like or not group.mismatch.looks_like)
 
         self._shrinks += 1
         plain = {name: values[0] for name, values in self._runnable.variant.options.items()}

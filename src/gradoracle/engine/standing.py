@@ -25,7 +25,7 @@ class Reproductions:
         self._outcomes: dict[tuple[str, Entry], bool | None] = {}
 
     def shows(self, deviation: Deviation, beside: RunnableCell) -> bool | None:
-        """Whether the backend of `beside` has the fault. None if the case cannot run here."""
+        """Whether the backend of `beside` has the fault. None if its case cannot tell here."""
         key = beside.spec, deviation.entry
         if key not in self._outcomes:
             self._outcomes[key] = self._replay(deviation, beside)
@@ -51,10 +51,11 @@ class Reproductions:
             return None
         if trial.refusal is not None:
             return None
-        return any(
+        shown = any(
             deviation.entry.has_part_in(each, home.prop.requirement(each.quantity), case.traits)
             for each in trial.verdict.mismatches
         )
+        return None if deviation.entry.intermittent and not shown else shown
 
 
 class Standing:
