@@ -12,7 +12,7 @@ import numpy as np
 from gradoracle.cases import Array
 from gradoracle.cases.network import Activation, Block, Dense, Network
 from gradoracle.oracle.model.losses import sigmoid
-from gradoracle.oracle.rounding import fused, wide
+from gradoracle.oracle.rounding import exact, fused, wide
 from gradoracle.oracle.rounding.orders import in_parts
 
 
@@ -72,14 +72,22 @@ def block(
     def backward(upstream: Array) -> tuple[Array, dict[str, Terms]]:
         at_hidden, down_terms = down_back(upstream)
         at_hidden = at_hidden * keep
-        gradient, up_terms = up_back(at_hidden * (activated if layers.gate else slope))
+        at_up = at_hidden * activated if layers.gate else _through(at_hidden, slope)
+        gradient, up_terms = up_back(at_up)
         terms = prefixed("down.", down_terms) | prefixed("up.", up_terms)
         if layers.gate:
-            through_gate, gate_terms = gate_back(at_hidden * up * slope)
+            through_gate, gate_terms = gate_back(_through(at_hidden * up, slope))
             gradient, terms = gradient + through_gate, terms | prefixed("gate.", gate_terms)
         return gradient + upstream if layers.residual else gradient, terms
 
     return inputs + outputs if layers.residual else outputs, backward
+
+
+def _through(upstream: Array, slope: Array) -> Array:
+    """upstream ∘ f′(z). Where a ReLU is off, not even a NaN gets through."""
+    if exact(slope).dtype != bool:
+        return upstream * slope
+    return np.where(exact(slope) | np.isfinite(exact(upstream)), upstream * slope, 0)
 
 
 def linear(layer: Dense, inputs: Array, columns: int = 1, rows: int = 1) -> tuple[Array, Backward]:
