@@ -114,7 +114,8 @@ def _spoiled(
     plant: Plant, seen: Observation, rank: int, first: Trial, excused: set[str]
 ) -> Iterator[tuple[str, Any]]:
     """The outputs that the fault changes, and in which it would be caught if it were alone."""
-    for name in excused:
+    # An output that should not exist has no right value to spoil.
+    for name in excused & set(first.verdict.expected):
         target, held = first.verdict.expected[name].targets[rank], seen.outputs.get(name)
         if target is None or target.accepts(np.asarray(plant(target.value, target.value))):
             continue
