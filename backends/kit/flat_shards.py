@@ -24,6 +24,12 @@ GRADIENTS = ("gradient", "grad", "local", "synced")
 FLAT_UNOBSERVED = dict.fromkeys(GRADIENTS, "FSDP 1 keeps gradients flat; the update shows them")
 
 
+def clip_flat(model: Any, limit: float, norm_type: float) -> torch.Tensor:
+    """A rank that holds no gradient warns that it gives the norm in float32, not rounded."""
+    norm: torch.Tensor = model.clip_grad_norm_(limit, norm_type)
+    return norm.to(next(model.parameters()).dtype)
+
+
 def prefetches_forward(case: AnyStepsCase) -> bool:
     """FSDP 1 documents this for models that run the same modules in every pass."""
     return bool(case.options.get("forward_prefetch")) and "unused-parameter" not in case.traits

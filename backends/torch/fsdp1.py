@@ -12,6 +12,7 @@ from gradoracle.backends import Context
 from gradoracle.backends.kit.flat_shards import (
     FLAT_OPTIONS,
     FLAT_UNOBSERVED,
+    clip_flat,
     flat_sgd,
     prefetches_forward,
     whole_weights,
@@ -65,7 +66,7 @@ class Fsdp1Loop(RankByRank):
         return nullcontext() if sync else self.model.no_sync()
 
     def clip_by_norm(self, limit: float, norm_type: float) -> Any:
-        return self.model.clip_grad_norm_(limit, norm_type)
+        return clip_flat(self.model, limit, norm_type)
 
     def weights(self) -> list[Any]:
         return whole_weights(self.model, self.probe)

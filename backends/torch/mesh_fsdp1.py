@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed import fsdp
 
+from gradoracle.backends.kit.flat_shards import clip_flat
 from gradoracle.backends.kit.mesh_network import UnitModule
 from gradoracle.backends.kit.mesh_steps import MeshLoop, Named
 from gradoracle.backends.kit.tensors import torch_dtype
@@ -49,7 +50,7 @@ class FlatLoop(MeshLoop):
         return {}
 
     def clip_by_norm(self) -> Any:
-        return self._model.clip_grad_norm_(self.case.limit, self.case.norm_type)
+        return clip_flat(self._model, self.case.limit, self.case.norm_type)
 
     def weights(self) -> Named:
         with fsdp.FullyShardedDataParallel.summon_full_params(self._model, writeback=False):
