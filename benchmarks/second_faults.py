@@ -20,7 +20,7 @@ from gradoracle.cases import Array, Case, Observation
 from gradoracle.engine.generation import Generator
 from gradoracle.engine.plan import load_backend, runnable_cells
 from gradoracle.engine.profiles import PROFILES
-from gradoracle.engine.trial import Ranks, RunnableCell, Trial, TrialRunner
+from gradoracle.engine.trial import NoEvidence, Ranks, RunnableCell, Trial, TrialRunner
 from gradoracle.errors import CouldNotCheck
 from gradoracle.names import DEFAULT_TIMEOUT
 from gradoracle.ranks.messages import RankFailure
@@ -85,7 +85,12 @@ def second_faults(
             found.setdefault(ANOTHER_ERROR, []).append(bool(second.unexcused))
             continue
         for name, spoiled, changed in _planted(outcome, first, excused):
-            second = TrialRunner(runnable, _Replayed(spoiled), entries)(case)
+            try:
+                second = TrialRunner(runnable, _Replayed(spoiled), entries)(case)
+            except NoEvidence:
+                # Where the adapter raises in place of a hang, another message ends in an error.
+                found.setdefault(name, []).append(True)
+                continue
             # Two faults that cancel leave nothing to catch.
             if changed & {mismatch.output for mismatch in second.verdict.mismatches}:
                 found.setdefault(name, []).append(bool(second.unexcused))

@@ -125,6 +125,9 @@ def full_weights(parameters: list[Any]) -> list[torch.Tensor]:
 
 def master_weight(parameter: Any) -> torch.Tensor:
     """The optimizer's float32 copy of a weight, or the weight itself at stage 0."""
+    if getattr(parameter, "ds_numel", None) == 0:
+        # The optimizer leaves it out, on purpose.
+        return torch.zeros(parameter.ds_shape, device=parameter.device)
     master: torch.Tensor | None = safe_get_full_fp32_param(parameter)
     return parameter.detach().clone() if master is None else master.clone()
 
