@@ -86,7 +86,7 @@ PAST_FAULTS = (
         "deepspeed-0.18.9",
         "A float32 accumulator's last microbatch is not reduced",
         "accumulation/window[deepspeed-engine, zero1, bfloat16, 2 ranks]",
-        "synced: last microbatch unreduced",
+        "weight: wrong values",
         ("float32-accumulation",),
     ),
     PastFault(

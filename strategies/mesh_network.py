@@ -1,5 +1,6 @@
 """Networks for a mesh: sizes that fit its ranks or do not, and weights fitted to the data."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,8 +94,12 @@ class UnitDrawer:
         return replace(block, residual=False)
 
     def _attention(self, inputs: Array, ranks: int) -> Attention:
-        key_heads = draw_size(self.draw, self.space, "heads", ranks * self.mesh.sequence)
+        sharing = ranks * self.mesh.sequence
+        key_heads = draw_size(self.draw, self.space, "heads", sharing)
         heads, size = key_heads * (2 if self._has("grouped_heads") else 1), between(self.draw, 1, 2)
+        if key_heads < sharing and "uneven" not in self.space.choices["heads"]:
+            # Ranks may share a key head, but must all have as many query heads.
+            key_heads, heads = math.gcd(key_heads, sharing), sharing
         query, key, value = (self.dense(inputs, n * size) for n in (heads, key_heads, key_heads))
         return Attention(
             query=query,

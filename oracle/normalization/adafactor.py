@@ -17,7 +17,7 @@ from gradoracle.cases import Array, Facts, Shape
 from gradoracle.cases.normalization_steps import AdafactorGroup
 from gradoracle.oracle.model.step import p_norm, running_average
 from gradoracle.oracle.normalization.optimizers import State
-from gradoracle.oracle.rounding import cast, exact, fused, stored
+from gradoracle.oracle.rounding import cast, exact, fused, stored, unrounded
 
 Held = Callable[[str, Array], Array]
 """From a moment's name and value, what the step goes by: by default, that value."""
@@ -163,8 +163,9 @@ def _root_mean_square(values: Array) -> Array:
     return p_norm(values.ravel()) / math.sqrt(values.size)
 
 
-@fused
 def _clipped_update(update: Array, size: Array, rate: Any, clip: float) -> Array:
-    # Without a limit, one element that is not finite must not spoil the others.
-    divisor = np.maximum(1, size / clip) if clip < np.inf else 1
-    return update / divisor * rate  # type: ignore[no-any-return]
+    with unrounded():
+        # Without a limit, one element that is not finite must not spoil the others.
+        factor = rate / np.maximum(1, size / clip) if clip < np.inf else rate
+    # A kernel may take the factor as one number in the dtype, where it can be subnormal.
+    return update * stored(factor, only_underflow=True)

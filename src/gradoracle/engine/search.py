@@ -154,7 +154,8 @@ class Search:
         """The group that explains a failure.
 
         Two faults can share a signature. So a failure that lacks a trait of the group's
-        smallest case starts a group of its own, while there is room.
+        smallest case starts a group of its own, while there is room. So does one of the two if
+        only the other fits a model.
         """
         groups = [group for group in self.tally.groups if not group.deviation]
         # A wrong result must not disappear into a group that shows only a wrong reading.
@@ -168,6 +169,7 @@ class Search:
             alike = group.signature in mismatch.signatures or (
                 vague and bool(telling) and mismatch.quantity == group.mismatch.quantity
             )
+            alike &= self._has_model(mismatch) == self._has_model(group.mismatch)
             if alike and telling <= case.traits:
                 return group
         same = [group for group in groups if group.signature == mismatch.signature]
@@ -176,6 +178,9 @@ class Search:
         # With no shrinks left, one group takes the rest, so that a further fault is still shown.
         spent = self._shrinks >= _MOST_SHRINKS
         return next((group for group in same if spent and not group.shrunk), None)
+
+    def _has_model(self, mismatch: Mismatch) -> bool:
+        return any(each.name in mismatch.kinds for each in self._runnable.prop.suspects)
 
     def _shrink(self, group: FailureGroup, drawn: Drawn) -> None:
         def fails(case: Case) -> bool:
@@ -186,8 +191,7 @@ class Search:
             if shown is None:
                 return False
             # If only the smaller case fits a model, that is another fault or a coincidence.
-            models = {suspect.name for suspect in prop.suspects}
-            if models.isdisjoint(group.mismatch.kinds) and not models.isdisjoint(shown.kinds):
+            if self._has_model(shown) and not self._has_model(group.mismatch):
                 return False
             # A case can be too small to support the diagnosis, which is worth more than its size.
             return bool(shown.looks_like or not group.mismatch.looks_like)
