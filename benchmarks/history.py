@@ -25,13 +25,18 @@ class PastFault:
     signature: str
     traits: tuple[str, ...] = ()
     """What the shrunk case must have, so that another fault is not taken for this one."""
+    looks_like: str | None = None
+    """Words of its diagnosis, where another fault can spoil an earlier output of the same case."""
 
     @property
     def backend(self) -> str:
         return self.release.partition("-")[0]
 
     def is_shown_by(self, finding: Finding) -> bool:
-        return self.signature in _signatures(finding) and set(self.traits) <= set(finding.traits)
+        diagnoses = "; ".join(each.looks_like or "" for each in finding.wrong)
+        is_named = self.looks_like is not None and self.looks_like in diagnoses
+        is_shown = is_named or self.signature in _signatures(finding)
+        return is_shown and set(self.traits) <= set(finding.traits)
 
 
 PAST_FAULTS = (
@@ -86,8 +91,9 @@ PAST_FAULTS = (
         "deepspeed-0.18.9",
         "A float32 accumulator's last microbatch is not reduced",
         "accumulation/window[deepspeed-engine, zero1, bfloat16, 2 ranks]",
-        "weight: wrong values",
+        "weight: last microbatch unreduced",
         ("float32-accumulation",),
+        "its own gradient of the window's last microbatch",
     ),
     PastFault(
         "transformers-4.45.2",
