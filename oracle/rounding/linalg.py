@@ -77,8 +77,10 @@ def flaw_of_eigenvectors(basis: Any, matrix: Array) -> str | None:
         "do not diagonalize it": back @ by_run(_nearby(matrix)) @ moved * (1 - identity),
     }
     for flaw, residual in residuals.items():
-        spread = np.sqrt(np.mean(np.square(residual[1:] - residual[0])))
-        if np.abs(residual[0]).max() > SPREADS_PER_ELEMENT * spread:
+        variances = np.square(residual[1:] - residual[0]).mean(0)
+        # With one large eigenvalue, a few elements carry all of the error.
+        spread = np.sqrt(np.maximum(variances, variances.mean()))
+        if (np.abs(residual[0]) > SPREADS_PER_ELEMENT * spread).any():
             return flaw
     return None
 

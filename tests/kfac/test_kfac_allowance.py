@@ -8,7 +8,8 @@ from gradoracle.cases import FORMATS
 from gradoracle.cases.kfac_steps import Hyperparameters, KfacStepsCase, Pass, Schedule, Step
 from gradoracle.cases.layers import Linear
 from gradoracle.oracle.kfac import corrected_eigenvalues
-from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, Perturbed, spread
+from gradoracle.oracle.rounding import SPREADS_PER_ELEMENT, Perturbed, spread, stored
+from gradoracle.oracle.rounding.linalg import flaw_of_eigenvectors
 
 from .reference import run_steps, verdict_of
 
@@ -67,3 +68,14 @@ def test_a_sum_of_terms_that_are_all_error_may_still_round():
     eigenvalues = corrected_eigenvalues(inputs, upstream, *rounding.lift((basis_a, np.eye(1))))
     # Both the upstream gradient and the rotated input cancel, and each leaves one roundoff.
     assert held.roundoff**4 < SPREADS_PER_ELEMENT * spread(eigenvalues)[0, 0] < 1e-24
+
+
+def test_rounded_eigenvectors_of_a_matrix_with_few_large_elements_are_accepted():
+    held, random = FORMATS["bfloat16"], np.random.default_rng(0)
+    for seed in range(20):
+        rounding = Perturbed({"store": held, "accumulate": FORMATS["float32"]}, seed)
+        row = np.append(random.uniform(1, 2, 2), random.normal(size=30) * 1e-3)
+        matrix = held.round(np.outer(row, row))
+        right, factor = held.round(np.linalg.eigh(matrix)[1]), stored(rounding.lift(matrix))
+        assert flaw_of_eigenvectors(stored(rounding.lift(right)), factor) is None
+        assert flaw_of_eigenvectors(stored(rounding.lift(np.eye(32))), factor)
