@@ -73,7 +73,8 @@ def test_a_sum_of_terms_that_are_all_error_may_still_round():
 def test_rounded_eigenvectors_of_a_matrix_with_few_large_elements_are_accepted():
     held, random = FORMATS["bfloat16"], np.random.default_rng(0)
     for seed in range(20):
-        rounding = Perturbed({"store": held, "accumulate": FORMATS["float32"]}, seed)
+        wide = dict.fromkeys(("accumulate", "decompose"), FORMATS["float32"])
+        rounding = Perturbed({"store": held} | wide, seed)
         row = np.append(random.uniform(1, 2, 2), random.normal(size=30) * 1e-3)
         matrix = held.round(np.outer(row, row))
         right, factor = held.round(np.linalg.eigh(matrix)[1]), stored(rounding.lift(matrix))
