@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.loop import scaler_settings
-from gradoracle.backends.kit.releases import preload
+from gradoracle.backends.preloading import preload
 from gradoracle.cases.network_steps import AnyStepsCase
 from gradoracle.errors import Unsupported
 

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
 from torch import nn
 
 from gradoracle.backends import Context
-from gradoracle.backends.kit.releases import preload, unsupported_without
+from gradoracle.backends.kit.releases import unsupported_without
+from gradoracle.backends.preloading import preload
 
 if os.environ.get("GRADORACLE_DEVICE") == "cpu":
     os.environ["DS_ACCELERATOR"] = "cpu"
@@ -25,7 +25,12 @@ from deepspeed.utils import safe_get_full_fp32_param
 # Left on, the first group of ranks would compile a shared-memory transport for over a minute.
 __compatible_ops__["deepspeed_shm_comm"] = False
 
-preload("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer")
+preload(
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.zero.stage3",
+)
 
 NO_FLOAT64 = {"float64": "a DeepSpeed engine trains in float32, bfloat16 or float16"}
 NEEDS_AUTOCAST = unsupported_without(

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
+import torch
 
 from gradoracle.backends import Context
 from gradoracle.backends.galore.importing import import_galore

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch._dynamo  # Checkpointing imports it, which takes seconds in each new rank.
 import torch.distributed as dist
 from kfac.layers import register
 from torch import nn

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
 from torch import nn
 
 from gradoracle.backends.kit.network import NetworkModel

@@ -1,21 +1,8 @@
-"""What differs between the releases of a library: its features, and what it imports late."""
-
-from contextlib import suppress
-from importlib import import_module
+"""What differs between the releases of a library."""
 
 from gradoracle.cases import Only, Scalar
 from gradoracle.errors import Unsupported
 from gradoracle.names import DTYPES
-
-
-def preload(*modules: str) -> None:
-    """Import in the host what the library imports at its first use, on each new rank.
-
-    One that is absent or broken is left to the library, which meets it in its own way.
-    """
-    for name in modules:
-        with suppress(Exception):
-            import_module(name)
 
 
 def require(present: object, feature: str) -> None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
 from gradoracle.backends.protocol import Context
-from gradoracle.cases.arrays import GAP_VALUE
+from gradoracle.cases.arrays import GAP_VALUE, numpy_dtype
 
 applied_layouts: set[str] = set()
 """Those that `to_tensor` has given out. A rank empties it before each case."""
@@ -48,6 +47,6 @@ def snapshot(value: Any) -> NDArray[Any] | None:
         tensor = tensor.full_tensor()
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy().astype(ml_dtypes.bfloat16)
+        return tensor.float().numpy().astype(numpy_dtype("bfloat16"))
     # Copied first: NumPy's view would pin the storage, which a sharding wrapper must resize.
     return tensor.clone(memory_format=torch.contiguous_format).numpy()

@@ -6,7 +6,6 @@ import tempfile
 from typing import Any
 
 import torch
-import torch._dynamo  # It resets the compiler after each stage, which would import this in a rank.
 from kronfluence.analyzer import Analyzer, prepare_model
 from kronfluence.arguments import FactorArguments, ScoreArguments
 from kronfluence.task import Task

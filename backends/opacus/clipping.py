@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
 from opacus import GradSampleModule
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping, DPPerLayerOptimizer

@@ -4,7 +4,7 @@ from inspect import signature
 from math import inf
 from typing import Any
 
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
+import torch
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.adafactor import FAIRSEQ_FACTS, NO_MAXIMIZE, STEP_OPTIONS, Fairseq

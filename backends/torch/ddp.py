@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from gradoracle.backends.preloading import preload
 from gradoracle.cases import Scalar
 from gradoracle.cases.network_steps import AnyStepsCase
 from gradoracle.cases.window import RARELY
+
+preload("torch.distributed.optim")
 
 _TINY_BUCKET = 2**-16
 _NEWER_ARGUMENTS = ("batched_grad_copy", "skip_all_reduce_unused_params", "bucket_cap_mb_list")
@@ -51,6 +53,8 @@ def wrapped(probe: torch.nn.Module, case: AnyStepsCase) -> DistributedDataParall
 
 
 def sharded_optimizer(optimizer: torch.optim.Optimizer, form: Scalar) -> Any:
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # Its package is slow to import.
+
     groups = [{"params": group["params"], "lr": group["lr"]} for group in optimizer.param_groups]
     views = form == "bucket-views"
     return ZeroRedundancyOptimizer(groups, type(optimizer), parameters_as_bucket_view=views, lr=1.0)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo  # The first optimizer imports it; here the host does, once for all ranks.
 
 from gradoracle.backends import Context
 from gradoracle.backends.kit.optimizers import run_steps

@@ -106,8 +106,6 @@ def run(
     Each filter can be given several times. A cell needs one value of each, and every --match.
     """
     arguments = dict(locals())
-    # The oracles' products are small, and idle BLAS threads would spin on the ranks' cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from gradoracle.head_start import early_host
 
     with early_host(backend or (), match or (), device, out, workers) as host:
@@ -250,6 +248,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.argv[1:] = audit.with_launchers_argument_moved(sys.argv[1:])
+    if sys.argv[1:2] in (["run"], ["replay"], ["check-config"]):
+        # The oracles' products are small, and idle BLAS threads would spin on the ranks' cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with claim_out(get_command(app), sys.argv[1:]) as earlier, stoppable():
             if earlier:

@@ -158,3 +158,14 @@ def test_no_process_outlives_a_run(tmp_path, blow, workers):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         driver.wait()
+
+
+@pytest.mark.parametrize("first_size", [1, 2])
+def test_only_a_lone_first_rank_does_not_wait_for_preloaded_modules(tmp_path, first_size):
+    with closing(RankPool("cpu", tmp_path / "log")) as pool:
+        pool.call("gradoracle.backends.preloading:preload", "absent_module", "tabnanny")
+        attempt(pool, "nothing", first_size)
+        assert pool.call("sys:modules.__contains__", "tabnanny") == (first_size > 1)
+        pool.restart()
+        assert not isinstance(attempt(pool, "nothing", 1), RankFailure)
+        assert pool.call("sys:modules.__contains__", "tabnanny")

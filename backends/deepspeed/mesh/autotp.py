@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,9 +18,12 @@ from gradoracle.backends.deepspeed.options import Options
 from gradoracle.backends.kit.mesh_network import Stage
 from gradoracle.backends.kit.mesh_steps import Named
 from gradoracle.backends.kit.releases import limit_without, require, unsupported_without
+from gradoracle.backends.preloading import preload
 from gradoracle.cases import Only, Shape
 from gradoracle.cases.mesh_network import Attention
 from gradoracle.errors import Unsupported
+
+preload("transformers.cache_utils")  # AutoTP asks whether an input is one of its caches.
 
 _CONFIG = module_of("runtime.tensor_parallel.config")
 SETTINGS = set(_CONFIG.TPTrainingConfig.model_fields) if _CONFIG else set()
@@ -35,9 +39,10 @@ _PLAN_STYLES = {"column": "colwise", "row": "rowwise"}
 def gathered(part: Tensor, shape: Shape, group: Any) -> Tensor:
     """A whole tensor from shards of any sizes. One that each rank has whole stays this rank's."""
     parts: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(parts, part.detach().cpu(), group)
+    # As an array, since a tensor takes far longer to pickle than to send.
+    dist.all_gather_object(parts, part.detach().cpu().double().numpy(), group)
     cut = [axis for axis, size in enumerate(shape) if any(p.shape[axis] != size for p in parts)]
-    return torch.cat(parts, cut[0]) if cut else part
+    return torch.tensor(np.concatenate(parts, cut[0]), dtype=part.dtype) if cut else part
 
 
 class _LanguageModel(nn.Module):

@@ -26,9 +26,9 @@ _SAFETENSORS_DTYPES = {
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    # It teaches NumPy the name bfloat16. Its import takes half a second, which few commands need.
-    import ml_dtypes  # noqa: F401
-
+    if name == "bfloat16":
+        # It teaches NumPy that name. Its import takes half a second, which few commands need.
+        import ml_dtypes  # noqa: F401
     return np.dtype(name)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from gradoracle.conformance.properties import all_properties
+from gradoracle.engine.generation import warm_up
 from gradoracle.engine.profiles import PROFILES
 from gradoracle.engine.runner import Runner
 from gradoracle.engine.selection import Selection
@@ -40,6 +42,9 @@ def run(
     recorder = Recorder(selection)
     if host:
         runner = Runner(selection, host=host)
+        # The host is still importing, so these cost no time.
+        all_properties()
+        warm_up()
         if workers is not None or _is_small(runner):
             recorder.runner = runner
             return _drive(recorder, 0, verbose)

@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
 from random import Random
+from typing import Any
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, Verbosity, find, settings
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import NoSuchExample
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import SearchStrategy, integers, lists
 
 from gradoracle.cases import Case
 
@@ -32,6 +33,12 @@ _MOST_ROUNDS_WITHOUT_NEWS = 2
 def keep_no_caches() -> None:
     """Hypothesis would leave them in the user's working folder."""
     set_hypothesis_home_dir(os.devnull)
+
+
+def warm_up() -> None:
+    """Hypothesis reads the source of the user's modules before its first random draw."""
+    numbers: Any = lists(integers(), min_size=_POOL_SIZE)
+    Pool(numbers, 0).draw()
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,20 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from itertools import count
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, TypeVar
 
 from gradoracle.backends.loading import Loaded, is_external, load
+from gradoracle.backends.preloading import import_waiting
 from gradoracle.errors import BadInput, CouldNotCheck
-from gradoracle.ranks.messages import shortened
+from gradoracle.ranks.messages import StartRank, shortened
 
 T = TypeVar("T")
+
+_forks = count()
 
 
 def main() -> None:
@@ -101,14 +105,17 @@ def _importing(work: Callable[[], T]) -> T | Exception:
         gc.enable()
 
 
-def fork_rank(warm: bool, socket: int) -> int:
+def fork_rank(start: StartRank, socket: int) -> int:
     from gradoracle.ranks.rank import serve
 
+    # A run of one small cell should not wait for modules that it may never use.
+    if next(_forks) or start.world_size > 1:
+        _importing(import_waiting)
     if pid := os.fork():
         os.close(socket)
         return pid
     try:
-        if not warm:
+        if not start.warm:
             os.set_inheritable(socket, True)
             os.execv(sys.executable, [sys.executable, "-m", "gradoracle.ranks.rank", str(socket)])
         serve(Connection(socket))

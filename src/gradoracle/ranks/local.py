@@ -35,7 +35,7 @@ class LocalRank:
         self._launcher = launcher
         self.connection, theirs = Pipe()
         with theirs:
-            self._pid = launcher.call(host.fork_rank, start.warm, handle=theirs.fileno())
+            self._pid = launcher.call(host.fork_rank, start, handle=theirs.fileno())
         self.connection.send(start)
 
     def send(self, job: Job) -> None:
