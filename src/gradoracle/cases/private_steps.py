@@ -125,7 +125,9 @@ class PrivateStepsCase(Case):
             "hidden-layers": bool(self.network.blocks),
             "bias": any(layer.bias is not None for layer in self.network.layers.values()),
             "frozen-weight": any(layer.frozen for layer in self.network.layers.values()),
-            "single-row": any(len(each) == 1 for each in self.network.trained.values()),
+            "fewer-rows-than-ranks": any(
+                len(each) < self.world_size for each in self.network.trained.values()
+            ),
             "token-loss": self.inputs.shape[1] > 1,
             "mean-loss": self.reduction == "mean",
             "ignored-label": bool(ignored.any()),
