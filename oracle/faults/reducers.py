@@ -59,30 +59,29 @@ def _everywhere(microbatch: Microbatch, rank: int, factor: float) -> Microbatch:
     return (map_arrays(lambda each: each * factor, microbatch[rank]),) * len(microbatch)
 
 
-def _each_alone(case: StepsCase, rounding: Rounding, facts: Facts, *, divided: str) -> Outputs:
-    """Each rank trains on its own gradients, divided by W `never`, `once` or `at each sync`."""
-    if case.world_size == 1 or (divided == "at each sync" and "early-sync" not in case.traits):
+def _each_alone(
+    case: StepsCase, rounding: Rounding, facts: Facts, *, divided: str, skip_together: bool = False
+) -> Outputs:
+    """Each rank trains on its own gradients, divided by W `never`, `once` or `at each sync`.
+
+    A sharded scaler makes them `skip_together`, since it tells all ranks of one's overflow.
+    """
+    skipped = [
+        skip_together and isinstance(case, ClippedStepsCase) and case.overflows(window)
+        for window in case.windows
+    ]
+    if case.world_size == 1 or (skip_together and not any(skipped)):
+        return {}
+    if divided == "at each sync" and "early-sync" not in case.traits:
         return {}
 
     def own(step: int, position: int, rank: int) -> Microbatch:
+        if skipped[step]:
+            return case.windows[step][position]
         times, length = int(divided != "never"), len(case.windows[step])
         if divided == "at each sync" and isinstance(case, AccumulationCase):
             times = sum(case.syncs(n, length) for n in range(position, length))
         return _everywhere(case.windows[step][position], rank, 1 / case.world_size**times)
-
-    return _by_rank(case, rounding, facts, own)
-
-
-def _alone_but_skipping_together(case: StepsCase, rounding: Rounding, facts: Facts) -> Outputs:
-    """As `_each_alone`, with a sharded scaler, which tells all ranks of one's overflow."""
-    if not (isinstance(case, ClippedStepsCase) and any(map(case.overflows, case.windows))):
-        return {}
-
-    def own(step: int, position: int, rank: int) -> Microbatch:
-        window = case.windows[step]
-        if case.overflows(window):
-            return window[position]
-        return _everywhere(window[position], rank, 1 / case.world_size)
 
     return _by_rank(case, rounding, facts, own)
 
@@ -132,7 +131,7 @@ _MISSED = [
 
 UNREDUCED_SUSPECTS = (
     *(fault(model) for fault, model in _ALONE),
-    UNREDUCED(_alone_but_skipping_together),
+    UNREDUCED(partial(_each_alone, divided="once", skip_together=True)),
 )
 EXTRA_FORWARD_SUSPECTS = (
     _STALE(partial(_stale, trained=expect_accumulation)),
