@@ -102,7 +102,7 @@ VARIANTS = (
         limits=loss.LIMITS,
         offers=tuple(name for name in TILED_LOSS.extras if name not in _ABSENT_EXTRAS),
         conventions={"mean_of_nothing": "zero"},
-        orders=("upstream-last",),
+        orders=("smoothing-added-back", "upstream-last"),
         options=_CALLS | _SUMS | loss.METRICS_OPTION,
         # Slower than most of its class, but it has more options than fewer cases could pair.
         cost="light",

@@ -132,6 +132,12 @@ def sides_apart(gradient: Array, sizes: Array, weight: Array) -> Array:
     return chained(terms_rounded(gradient, size, "a side"), size, 2)
 
 
+def smoothing_added_back(targets: Array, moved: Array) -> Array:
+    """p − (1 − α) as (p − 1) + α in a wide format, which rounds at the size of what α moves."""
+    steps = ("p − 1", "the z-loss", "every class's share", "α")
+    return chained(targets, moved, len(steps) + 1)
+
+
 def upstream_last(gradient: Array, upstream: Array) -> Array:
     """Stored, and so liable to underflow, before the upstream gradient multiplied it."""
     factor = np.maximum(np.abs(exact(upstream)), 1)

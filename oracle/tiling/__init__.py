@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 
 from gradoracle.cases import Array, Facts
 from gradoracle.cases.tiling import LossCase, MlpCase, TiledCase
+from gradoracle.oracle.model.losses import one_hot
 from gradoracle.oracle.model.network import Terms, forward, linear, prefixed
 from gradoracle.oracle.rounding import EXACT, Rounding, cast, exact, stored, total
-from gradoracle.oracle.rounding.orders import sides_apart, upstream_last
+from gradoracle.oracle.rounding.orders import sides_apart, smoothing_added_back, upstream_last
 from gradoracle.oracle.tiling.tiles import by_tile, by_token, tiles_of
 from gradoracle.oracle.tiling.tokens import Shares, token_terms
 
@@ -58,6 +59,10 @@ def loss_passes(
     plain = _shares(case, facts, case.counts.astype(np.float64))[0]
     shares = Shares(weighted * np.asarray(repeats), plain * np.asarray(repeats))
     losses, *sides = token_terms(logits, labels, case, shares)
+    if "smoothing-added-back" in facts.orders and case.label_smoothing:
+        moved = shares.weighted * _label_weights(case) * case.label_smoothing
+        at_label = one_hot(labels, logits.shape[-1]) * moved[..., None]
+        sides[1] = smoothing_added_back(sides[1], at_label)
 
     if case.reduction == "none":
         loss = cast(losses, "store").reshape(case.labels.shape)

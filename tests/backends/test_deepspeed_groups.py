@@ -1,4 +1,4 @@
-"""A case on a mesh leaves DeepSpeed's process groups as it found them."""
+"""A case on a mesh leaves DeepSpeed's variables as it found them, and its repeat makes no group."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ ADAPTER = """
 from dataclasses import replace
 from functools import partial
 
+import psutil
 from torch.distributed.distributed_c10d import _world
 
 from gradoracle.backends.deepspeed.engine import deepspeed, join
@@ -26,12 +27,16 @@ def state():
     join()
     groups._clone_world_group()
     held = (groups.mpu, groups.mesh_device, groups._DATA_PARALLEL_GROUP)
-    return [*_world.pg_map], dict(groups._EXPERT_PARALLEL_GROUP), held
+    return dict(groups._EXPERT_PARALLEL_GROUP), held
 
 
 def watched(run, case, context):
     before, seen = state(), run(case, context)
     assert state() == before
+    made, threads = [*_world.pg_map], psutil.Process().num_threads()
+    run(case, context)
+    assert [*_world.pg_map] == made
+    assert psutil.Process().num_threads() <= threads
     return seen
 
 

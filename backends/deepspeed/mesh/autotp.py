@@ -5,7 +5,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -38,11 +37,12 @@ _PLAN_STYLES = {"column": "colwise", "row": "rowwise"}
 
 def gathered(part: Tensor, shape: Shape, group: Any) -> Tensor:
     """A whole tensor from shards of any sizes. One that each rank has whole stays this rank's."""
-    parts: list[Any] = [None] * dist.get_world_size(group)
+    sent: list[Any] = [None] * dist.get_world_size(group)
     # As an array, since a tensor takes far longer to pickle than to send.
-    dist.all_gather_object(parts, part.detach().cpu().double().numpy(), group)
+    dist.all_gather_object(sent, (part.detach().cpu().double().numpy(), part.dtype), group)
+    parts = [torch.tensor(values, dtype=dtype) for values, dtype in sent]
     cut = [axis for axis, size in enumerate(shape) if any(p.shape[axis] != size for p in parts)]
-    return torch.tensor(np.concatenate(parts, cut[0]), dtype=part.dtype) if cut else part
+    return torch.cat(parts, cut[0]) if cut else part
 
 
 class _LanguageModel(nn.Module):

@@ -149,7 +149,9 @@ class EngineLoop(MeshLoop):
 
     def _gradient(self, parameter: Tensor) -> Tensor:
         get = deepspeed.utils.safe_get_full_grad
-        if isinstance(self.engine.optimizer, deepspeed.runtime.bf16_optimizer.BF16_Optimizer):
+        is_wide = isinstance(self.engine.optimizer, deepspeed.runtime.bf16_optimizer.BF16_Optimizer)
+        # The optimizer leaves out an empty shard.
+        if is_wide and hasattr(parameter, "_hp_mapping"):
             # There the getter of earlier releases gives the last microbatch's gradient.
             get = deepspeed.utils.get_full_hp_grad
         gradient: Tensor | None = get(parameter)

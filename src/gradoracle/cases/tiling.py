@@ -363,6 +363,7 @@ def _loss(name: str) -> Operation:
         formats=_FORMATS,
         orders={
             "sides-apart": "the softmax and the one-hot labels go through the head one by one",
+            "smoothing-added-back": "the whole label is subtracted, and smoothing adds some back",
             "upstream-last": "gradients are stored before the upstream gradient multiplies them",
         },
     )
