@@ -73,14 +73,22 @@ def part_held(case: MeshStepsCase, name: str, rank: int, axes: Sequence[str]) ->
     return mask
 
 
-def _norm_of_own_part(step: Step, axes: Sequence[str], shared: bool = False) -> Outputs:
-    """With `shared`, each rank along `tensor` takes its share of a replicated parameter's norm."""
+def _norm_of_own_part(
+    step: Step, axes: Sequence[str], shared: bool = False, whole: str | None = None
+) -> Outputs:
+    """With `shared`, each rank along `tensor` takes its share of a replicated parameter's norm.
+
+    `whole` names a split parameter of whose gradient each of those ranks has a full copy.
+    """
     case, ranks = step.case, range(step.case.world_size)
     if case.clip != "norm" or any(case.mesh.sizes[axis] == 1 for axis in axes):
         return {}
     if (gradients := step.staged("gradient", lambda: step.gradients)) is None:
         return {}
-    parts = [{name: part_held(case, name, rank, axes) for name in gradients} for rank in ranks]
+    if whole and not (whole in gradients and case.network.split_axis(whole) is not None):
+        return {}
+    cut = {name: [a for a in axes if (name, a) != (whole, "tensor")] for name in gradients}
+    parts = [{name: part_held(case, name, rank, cut[name]) for name in cut} for rank in ranks]
     share = case.mesh.tensor ** (-1 / case.norm_type) if shared else 1
     counted = {
         n: g * share if case.network.split_axis(n) is None else g for n, g in gradients.items()
@@ -91,7 +99,7 @@ def _norm_of_own_part(step: Step, axes: Sequence[str], shared: bool = False) -> 
     def clipped(name: str, rank: int) -> Array:
         """The whole tensor is gathered from shards that each had their own factor."""
         split = ["tensor"] * (case.network.split_axis(name) is not None)
-        peers = case.mesh.peers(rank, *{"shard", *split} & set(axes))
+        peers = case.mesh.peers(rank, *{"shard", *split} & set(cut[name]))
         return total(np.stack([gradients[name] * parts[r][name] * factors[r] for r in peers]))
 
     return on_each_rank(
@@ -161,7 +169,10 @@ def _overflow_of_one_shard(case: MeshStepsCase, rounding: Rounding, facts: Facts
 def _suspects() -> Iterator[Suspect]:
     for axes in (*([axis] for axis in _SHARDING_AXES), ["shard", "tensor"]):
         yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=axes)))
-    yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=["tensor"], shared=True)))
+    along_tensor = partial(_norm_of_own_part, axes=["tensor"])
+    yield NORM_OF_ONE_SHARD(each_step(partial(along_tensor, shared=True)))
+    # DTensor's backward pass of an embedding gives a replicated gradient.
+    yield NORM_OF_ONE_SHARD(each_step(partial(along_tensor, whole="embedding.weight")))
     yield NORM_OF_ONE_STAGE(each_step(partial(_norm_of_own_part, axes=["pipeline"])))
     for axis in ("tensor", "expert", "pipeline", "sequence", "data"):
         yield COUNTED_PER_SHARD(each_step(partial(_counted_per_shard, axis=axis)))
