@@ -5,6 +5,7 @@ from functools import partial
 from gradoracle.cases.mesh_pieces import PARALLEL_LAYER, PARALLEL_LOSS
 from gradoracle.cases.mesh_steps import MESH_STEPS
 from gradoracle.conformance.properties import Property
+from gradoracle.oracle.faults.largest_norm import LARGEST_MESH_NORM_SUSPECTS
 from gradoracle.oracle.faults.mesh_engines import MESH_ENGINE_SUSPECTS, PARALLEL_LAYER_SUSPECTS
 from gradoracle.oracle.faults.meshes import MESH_SUSPECTS
 from gradoracle.oracle.faults.messages import MESSAGE_SUSPECTS
@@ -27,6 +28,7 @@ _step_property = partial(
         *MESH_ENGINE_SUSPECTS,
         *STEP_SUSPECTS,
         *MESSAGE_SUSPECTS,
+        *LARGEST_MESH_NORM_SUSPECTS,
     ),
 )
 

@@ -5,7 +5,7 @@ from functools import partial
 from gradoracle.cases import real_size as operations
 from gradoracle.conformance.properties import Property
 from gradoracle.oracle import real_size as oracle
-from gradoracle.oracle.faults.real_size import REPEATED_LOSS_SUSPECTS
+from gradoracle.oracle.faults.real_size import REPEATED_LOSS_SUSPECTS, drift_suspects
 from gradoracle.strategies import real_size as strategies
 
 _property = partial(Property, dtypes=("float32", "bfloat16", "float16"), effort=0.15)
@@ -40,6 +40,7 @@ PROPERTIES = (
         against=oracle.expect_repeated_clip,
         requires=dict.fromkeys(("grad", "norm"), "CLIP-12"),
         keeps_dtype=("grad",),
+        suspects=drift_suspects(oracle.expect_repeated_clip),
     ),
     _property(
         id="clipping/real-size-step",
@@ -47,6 +48,7 @@ PROPERTIES = (
         cases=strategies.real_size_step_cases,
         against=oracle.expect_repeated_step,
         requires=dict.fromkeys(("weight", "norm"), "CLIP-12"),
+        suspects=drift_suspects(oracle.expect_repeated_step),
     ),
     _property(
         id="normalization/real-size-adam",

@@ -1,6 +1,7 @@
 """What a repeated pattern must give. Copies of a value are computed once, and counted in sums."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ from gradoracle.oracle.rounding import (
 from gradoracle.oracle.rounding.orders import in_one_chain, sides_apart
 from gradoracle.oracle.tiling.tiles import tile_size_of
 from gradoracle.oracle.tiling.tokens import Shares, token_terms
+
+Drift = Callable[[Array], float]
+"""In the model of a fault: from the gradient's pattern, the factor by which its norm is off."""
 
 
 def expect_repeated_loss(case: RepeatedLossCase, rounding: Rounding, facts: Facts) -> Outputs:
@@ -89,17 +93,22 @@ def head_gradients(
     return gradients
 
 
-def expect_repeated_clip(case: RepeatedClipCase, rounding: Rounding, facts: Facts) -> Outputs:
-    return _clipped(case, rounding.lift(np.concatenate(case.gradients, -1)[0, 0]), facts, "grad")
+def expect_repeated_clip(
+    case: RepeatedClipCase, rounding: Rounding, facts: Facts, drift: Drift | None = None
+) -> Outputs:
+    gradient = rounding.lift(np.concatenate(case.gradients, -1)[0, 0])
+    return _clipped(case, gradient, facts, "grad", drift)
 
 
-def expect_repeated_step(case: RepeatedClipCase, rounding: Rounding, facts: Facts) -> Outputs:
+def expect_repeated_step(
+    case: RepeatedClipCase, rounding: Rounding, facts: Facts, drift: Drift | None = None
+) -> Outputs:
     """From zero weights, SGD with a learning rate of 1 leaves minus the clipped gradient."""
     gradients = np.concatenate(case.gradients, -1)
     training = Training(rounding, gradients.shape[-1:])
     for microbatch in range(case.microbatches):
         training.backward(rounding.lift(gradients[:, microbatch]), case.microbatches)
-    return _clipped(case, -cast(training.sync(), "store"), facts, "weight")
+    return _clipped(case, -cast(training.sync(), "store"), facts, "weight", drift)
 
 
 def expect_repeated_adam(case: RepeatedAdamCase, rounding: Rounding, facts: Facts) -> Outputs:
@@ -117,8 +126,12 @@ def by_row(values: Array) -> Expected:
     return ByRow(extremes(values)) if values.ndim > 1 else extremes(values)
 
 
-def _clipped(case: RepeatedClipCase, gradient: Array, facts: Facts, quantity: str) -> Outputs:
+def _clipped(
+    case: RepeatedClipCase, gradient: Array, facts: Facts, quantity: str, drift: Drift | None
+) -> Outputs:
     norm = _norm(gradient, np.concatenate([axis.copies for axis in case.axes]), case.norm_type)
+    if drift:
+        norm = norm * drift(exact(gradient))
     clipped = gradient * clip_factor(norm, case.max_norm, facts.number("epsilon"))
     parts = Parameters([(axis.entries,) for axis in case.axes]).split(quantity, clipped)
     return {"norm": norm} | {name: extremes(part) for name, part in parts.items()}

@@ -275,7 +275,7 @@ class Loop:
 
     def _clip(self, case: ClippedStepsCase | NetworkStepsCase, step: int) -> dict[str, Any]:
         if case.clip == "norm":
-            return {f"norm/step{step}": self.clip_by_norm(case.limit, case.norm_type)}
+            return {f"norm/step{step}": snapshot(self.clip_by_norm(case.limit, case.norm_type))}
         if case.clip == "value":
             self.clip_by_value(case.limit)
         return {}

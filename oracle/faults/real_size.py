@@ -1,12 +1,14 @@
-"""Faults of a loss that show at real sizes."""
+"""Faults of a loss or a norm that show at real sizes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from gradoracle.cases import FORMATS, Facts
-from gradoracle.cases.real_size import RepeatedLossCase
-from gradoracle.oracle.expected import Outputs, Within
+from gradoracle.cases import FORMATS, Array, Facts
+from gradoracle.cases.real_size import Axis, RepeatedClipCase, RepeatedLossCase
+from gradoracle.oracle.expected import Outputs, Suspect, Within
 from gradoracle.oracle.faults import UPSTREAM_IGNORED, Fault
 from gradoracle.oracle.real_size import (
     by_row,
@@ -18,6 +20,13 @@ from gradoracle.oracle.real_size import (
     upstream_of,
 )
 from gradoracle.oracle.rounding import Rounding, exact, must_not_underflow, stored
+
+_CHAINS = Fault(
+    "sum in long chains", "the norm's sum lost late terms against a large float32 total"
+)
+_LANES = (1, 8, 16)
+"""The sums that run side by side: one, or as many as a vector register holds."""
+_MOST_SUMMED = 2**26
 
 
 @Fault("underflow before the scale", "small gradients were lost before the loss scale met them")
@@ -61,6 +70,43 @@ def _weights_overflow(case: RepeatedLossCase, rounding: Rounding, facts: Facts) 
     if pattern.label_smoothing:
         outputs["loss"] = Within(extremes(spoiled) if pattern.reduction == "none" else np.inf)
     return outputs
+
+
+def _sum_in_chains(terms: Array, axis: Axis, lanes: int) -> float:
+    pattern = terms.astype(np.float32)
+    spread_out = np.tile(pattern[: axis.period], -(-(axis.size + lanes) // axis.period))
+    spread_out[list(axis.places)] = pattern[axis.period :]
+    spread_out[axis.size :] = 0
+    rows = spread_out[: -(-axis.size // lanes) * lanes].reshape(-1, lanes)
+    return float(np.add.accumulate(rows, out=rows)[-1].sum())
+
+
+def _drifting(
+    case: RepeatedClipCase,
+    rounding: Rounding,
+    facts: Facts,
+    *,
+    expect: Callable[..., Outputs],
+    lanes: int,
+) -> Outputs:
+    """Each tensor's powers are really added up that way."""
+    if case.norm_type == np.inf or max(case.tensor_sizes) > _MOST_SUMMED:
+        return {}
+
+    def drift(pattern: Array) -> float:
+        ends = np.cumsum([axis.entries for axis in case.axes])[:-1]
+        tensors = list(
+            zip(np.split(np.abs(pattern) ** case.norm_type, ends), case.axes, strict=True)
+        )
+        summed = sum(_sum_in_chains(terms, axis, lanes) for terms, axis in tensors)
+        right = sum(terms @ axis.copies for terms, axis in tensors)
+        return float(summed / right) ** (1 / case.norm_type) if right else 1.0
+
+    return expect(case, rounding, facts, drift)
+
+
+def drift_suspects(expect: Callable[..., Outputs]) -> tuple[Suspect, ...]:
+    return tuple(_CHAINS(partial(_drifting, expect=expect, lanes=lanes)) for lanes in _LANES)
 
 
 REPEATED_LOSS_SUSPECTS = (_scaled_too_late, _weights_overflow, _upstream_ignored)

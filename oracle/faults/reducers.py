@@ -31,6 +31,9 @@ _SCALAR_DIVIDED = Fault(
 _STALE = Fault(
     "stale weights", "the weights from before the update, which an extra forward left gathered"
 ).on("evaluation-before-update|idle-forward-before-update")
+_NOT_CLEARED = Fault(
+    "kept after an extra forward", "the gradient of the step before was applied again"
+).on("evaluation-before-update|idle-forward-before-update")
 
 
 def expect_changed(case: StepsCase, rounding: Rounding, facts: Facts, **changes: Any) -> Outputs:
@@ -123,6 +126,29 @@ def _stale(case: AccumulationCase, rounding: Rounding, facts: Facts, *, trained:
     }
 
 
+def _not_cleared(case: AccumulationCase, rounding: Rounding, facts: Facts) -> Outputs:
+    """While the weights are gathered, the model's `zero_grad` misses the gradient's shard."""
+    windows = list(case.windows)
+    for step, places in enumerate(case.places()[:-1]):
+        gathered = {"evaluation", "idle_forward"} & {*case.work_at(places[-1], before_update=True)}
+        if gathered and "resuming" not in case.work_at(places[-1], before_update=False):
+            share = case.microbatches_in(step + 1) / case.microbatches_in(step) / case.world_size
+            passes = [own for microbatch in windows[step] for own in microbatch]
+            kept = [
+                share * sum(g for g in each if g is not None) for each in zip(*passes, strict=True)
+            ]
+            first, *rest = windows[step + 1]
+            first = tuple(
+                tuple(
+                    np.zeros(shape) + old + (0 if new is None else new)
+                    for shape, old, new in zip(case.shapes, kept, own, strict=True)
+                )
+                for own in first
+            )
+            windows[step + 1] = (first, *rest)
+    return expect_changed(case, rounding, facts, windows=tuple(windows))
+
+
 _ALONE = [(UNREDUCED, partial(_each_alone, divided=n)) for n in ("never", "once", "at each sync")]
 _MISSED = [
     (reduce(operator.and_, faults), partial(_flat, faults=faults))
@@ -135,6 +161,8 @@ UNREDUCED_SUSPECTS = (
 )
 EXTRA_FORWARD_SUSPECTS = (
     _STALE(partial(_stale, trained=expect_accumulation)),
+    _NOT_CLEARED(_not_cleared),
+    (_NOT_CLEARED & _STALE)(partial(_stale, trained=_not_cleared)),
     *(fault(model) for fault, model in _MISSED),
     *((fault & _STALE)(partial(_stale, trained=model)) for fault, model in (*_ALONE, *_MISSED)),
 )

@@ -13,6 +13,7 @@ from gradoracle.oracle.expected import Outputs, Suspect
 from gradoracle.oracle.faults import MEAN_OF_MEANS, UNSHIFTED_COUNT, Fault
 from gradoracle.oracle.faults.backwards import LOST_BACKWARD_SUSPECTS
 from gradoracle.oracle.faults.engines import ENGINE_STEP_SUSPECTS, ENGINE_WINDOW_SUSPECTS
+from gradoracle.oracle.faults.largest_norm import LARGEST_NORM_SUSPECTS
 from gradoracle.oracle.faults.ranges import SHARDED_NORM_SUSPECTS
 from gradoracle.oracle.faults.reducers import (
     EXTRA_FORWARD_SUSPECTS,
@@ -69,6 +70,7 @@ NORM_SUSPECTS = (_squares_for_powers,)
 CLIPPED_STEP_SUSPECTS = (
     *ENGINE_STEP_SUSPECTS,
     *SHARDED_NORM_SUSPECTS,
+    *LARGEST_NORM_SUSPECTS,
     _edit_lost,
     Fault("unclipped", "the result without clipping")(partial(expect_changed, clip="none")),
     *UNREDUCED_SUSPECTS,
