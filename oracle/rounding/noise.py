@@ -12,8 +12,10 @@ from gradoracle.oracle.rounding.array import Simulation
 from gradoracle.oracle.rounding.marks import FUSING, UNDERFLOWS
 
 INDEPENDENT_RUNS = 24
+ALIKE_RUNS = 8
+"""Those of the independent runs in which equal elements move alike, as a repeated token's do."""
 SHARED_RUNS = 8
-"""Runs in which all elements of a tensor move the same way, as equal values really do."""
+"""Runs in which all elements of a tensor move the same way."""
 RUNS = 1 + INDEPENDENT_RUNS + SHARED_RUNS
 
 SPREADS_PER_ELEMENT = 12.0
@@ -22,6 +24,7 @@ SPREADS_PER_NORM = 6.0
 LONGEST_CHAIN = 4096
 """A longer sum is expected to be split into blocks."""
 
+_NOISY_BITS = 12
 _ODD_RUN = np.arange(RUNS) % 2 == 1
 
 
@@ -72,6 +75,9 @@ class Perturbed(Simulation):
         drawn -= 1
         noise = drawn[:-SHARED_RUNS].reshape(*runs.shape[:-1], RUNS)
         noise[..., 0] = 0
+        if noise.size > RUNS:
+            alike = noise.reshape(-1, RUNS)[:, 1 : 1 + ALIKE_RUNS]
+            alike[:] = alike[_places_in_order(runs[..., 0])]
         # The root mean square of a uniform move, in one direction for the whole tensor.
         shared = np.copysign(1 / math.sqrt(3), drawn[-SHARED_RUNS:])
         noise[..., -SHARED_RUNS:] = shared * np.copysign(1, runs[..., -SHARED_RUNS:])
@@ -79,6 +85,12 @@ class Perturbed(Simulation):
         noise *= reach if finite.all() else np.where(finite, reach, 0)
         noise += runs
         return noise
+
+
+def _places_in_order(values: Array) -> Any:
+    """Values share a place if they are equal, but for float64's own noise."""
+    keys = values.ravel().astype(np.float64).view(np.int64) >> _NOISY_BITS
+    return np.sort(keys).searchsorted(keys)
 
 
 def spread(values: Any) -> Array:

@@ -121,7 +121,8 @@ class EngineLoop(MeshLoop):
         case, optimizer = self.case, self.engine.optimizer
         counts: list[Any] = [None] * case.world_size
         # Stage 3 calls its sub-groups so.
-        own = len(getattr(optimizer, "fp16_groups", optimizer.param_groups))
+        groups = getattr(optimizer, "fp16_groups", [g["params"] for g in optimizer.param_groups])
+        own = len(groups), sum(map(bool, groups))
         dist.all_gather_object(counts, own)
         if len(set(counts)) == 1 or case.mesh.pipeline == case.mesh.tensor == 1:
             yield
