@@ -108,7 +108,9 @@ class Passes:
         backwards = []
         for index, layers in enumerate(network.blocks):
             hidden = _over(crossed[index], "forward", link, hidden)
-            hidden, back = unit(layers, hidden, case.mesh.tensor, partial(self.router, index))
+            hidden, back = unit(
+                layers, hidden, case.mesh.tensor, partial(self.router, index), facts.orders
+            )
             backwards.append(partial(_back_over, crossed[index + 1], link, back))
         hidden = _over(crossed[-1], "forward", link, hidden)
         columns = case.mesh.tensor if network.split_vocabulary else 1

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,20 @@ from gradoracle.oracle.model.layers import inverse_deviation, standardize
 from gradoracle.oracle.model.losses import one_hot, softmax
 from gradoracle.oracle.model.network import Backward, Terms, block, linear, prefixed
 from gradoracle.oracle.rounding import exact, total
+from gradoracle.oracle.rounding.orders import as_flash_attention, either
 
 Route = Callable[[Array, int], Array]
 """From the router's logits and k to the mask of chosen experts."""
 
 
-def unit(layers: Unit, inputs: Array, ranks: int, route: Route) -> tuple[Array, Backward]:
+def unit(
+    layers: Unit, inputs: Array, ranks: int, route: Route, orders: Collection[str] = ()
+) -> tuple[Array, Backward]:
     normed, norm_back = token_norm(layers.norm, inputs) if layers.norm else (inputs, None)
     ranks = ranks if layers.split else 1
     match layers.body:
         case Attention():
-            outputs, body_back = attention(layers.body, normed, ranks)
+            outputs, body_back = attention(layers.body, normed, ranks, orders)
         case Experts():
             outputs, body_back = mixture(layers.body, normed, ranks, route)
         case _:
@@ -69,7 +72,9 @@ def token_norm(norm: TokenNorm, inputs: Array) -> tuple[Array, Backward]:
     return outputs if norm.bias is None else outputs + norm.bias, backward
 
 
-def attention(layers: Attention, inputs: Array, ranks: int = 1) -> tuple[Array, Backward]:
+def attention(
+    layers: Attention, inputs: Array, ranks: int = 1, orders: Collection[str] = ()
+) -> tuple[Array, Backward]:
     """Vaswani et al. 2017, with the shared keys and values of Ainslie et al. 2023, GQA."""
     *batch, tokens, _ = inputs.shape
 
@@ -86,13 +91,21 @@ def attention(layers: Attention, inputs: Array, ranks: int = 1) -> tuple[Array, 
     query, key, value = (by_head(rows) for rows, _ in projected)
     scale = 1 / math.sqrt(layers.head_size)
     seen = np.tri(tokens, dtype=bool) | (not layers.causal)
-    weights = softmax(np.where(seen, query @ key.swapaxes(-1, -2) * scale, -np.inf))
-    outputs, out_back = linear(layers.out, as_rows(weights @ value), rows=ranks)
+    scores = np.where(seen, query @ key.swapaxes(-1, -2) * scale, -np.inf)
+    weights = softmax(scores)
+    mixed = weights @ value
+    outputs, out_back = linear(layers.out, as_rows(mixed), rows=ranks)
 
     def backward(upstream: Array) -> tuple[Array, dict[str, Terms]]:
         at_rows, terms = out_back(upstream)
         at_mixed, terms = by_head(at_rows), prefixed("out.", terms)
-        at_scores = _through_softmax(weights, at_mixed @ value.swapaxes(-1, -2)) * scale
+        at_weights = at_mixed @ value.swapaxes(-1, -2)
+        at_scores = _through_softmax(weights, at_weights)
+        if "flash-attention" in orders:
+            at_scores = either(
+                at_scores, as_flash_attention(scores, weights, at_weights, at_mixed * mixed)
+            )
+        at_scores = at_scores * scale
         at_key, at_value = at_scores.swapaxes(-1, -2) @ query, weights.swapaxes(-1, -2) @ at_mixed
         shared = (total(each, -3, "own")[..., None, :, :] for each in (at_key, at_value))
         gradients = []

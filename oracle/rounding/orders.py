@@ -132,6 +132,18 @@ def sides_apart(gradient: Array, sizes: Array, weight: Array) -> Array:
     return chained(terms_rounded(gradient, size, "a side"), size, 2)
 
 
+def as_flash_attention(scores: Array, weights: Array, upstream: Array, products: Array) -> Array:
+    """A softmax's gradient p (g − Σ p g), as in Dao et al. 2022, FlashAttention.
+
+    p is taken anew as exp(z − log Σ exp z), and the sum is that of `products`: the attention's
+    output times its gradient.
+    """
+    log_total = np.logaddexp.reduce(exact(scores), -1, keepdims=True)
+    steps = ("the logarithm", "adding the maximum")
+    again = chained(weights, exact(weights) * np.abs(log_total), len(steps) + 1)
+    return again * (upstream - products.sum(-1, keepdims=True))  # type: ignore[no-any-return]
+
+
 def smoothing_added_back(targets: Array, moved: Array) -> Array:
     """p − (1 − α) as (p − 1) + α in a wide format, which rounds at the size of what α moves."""
     steps = ("p − 1", "the z-loss", "every class's share", "α")

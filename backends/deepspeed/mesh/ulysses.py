@@ -153,5 +153,5 @@ ULYSSES_IN_TRANSFORMERS = Layout(
     unsupported=unsupported_without(_MPU, "UlyssesSPAttentionHF")
     or ({} if find_spec("transformers") else _NO_TRANSFORMERS),
     limits={**_EVEN_LENGTHS, "heads": Only(("even", "empty"), "it refuses uneven shares of heads")},
-    facts={"prepare": _import_transformers},
+    facts={"prepare": _import_transformers, "orders": ("flash-attention",)},
 )

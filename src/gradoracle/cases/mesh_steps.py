@@ -306,7 +306,10 @@ MESH_STEPS = Operation(
         **dict.fromkeys(("partial", "combine", "master"), "cell"),
         "loss": "wide",
     },
-    orders={"hidden-master-weights": "the weights that are read are rounded copies of wider ones"},
+    orders={
+        "hidden-master-weights": "the weights that are read are rounded copies of wider ones",
+        "flash-attention": "attention's backward pass starts from its output and log Σ exp",
+    },
 )
 
 OPERATIONS = (MESH_STEPS,)
