@@ -14,7 +14,7 @@ from gradoracle.cases.accumulation import IGNORED_LABEL, rate_multiplier
 from gradoracle.oracle.model.layers import weight_gradient
 from gradoracle.oracle.model.losses import log_softmax, one_hot
 from gradoracle.oracle.model.step import Training
-from gradoracle.oracle.rounding import EXACT, Rounding, cast, stored
+from gradoracle.oracle.rounding import EXACT, Rounding, cast, chained, exact, stored
 
 __all__ = ["Backward", "State", "head_gradient", "run_schedule"]
 
@@ -91,6 +91,10 @@ def head_gradient(
     if label_smoothing:
         # Smoothing is built from log-probabilities, which are a stored tensor like any other.
         logarithms = stored(logarithms, "store")
-        target = np.ones_like(logits) * target
-    error = (np.exp(logarithms) - target) * (labels != IGNORED_LABEL)[:, None]
+        target = stored(np.ones_like(logits) * target, "loss")
+    softmax = np.exp(logarithms)
+    if label_smoothing:
+        # Its backward pass multiplies by the sum of the target, which is 1 but for rounding.
+        softmax = chained(softmax, exact(softmax), classes + 1, "loss")
+    error = (softmax - target) * (labels != IGNORED_LABEL)[:, None]
     return weight_gradient(hidden, cast(error, "store"))

@@ -37,7 +37,9 @@ def average_over_ranks(
     shares = stored(parts / ranks, communicate_in) if communicate_in else parts / ranks
     mean = total(cast(shares, accumulate_in), (0, 1), "own", depth=count)
     size = size_of(shares).sum((0, 1))
-    return chained(mean, size, reductions * (ranks - 1) + 1, communicate_in or "own", of=shares)
+    # A later reduction divides again what an earlier one left on each rank.
+    finest = exact(shares) / ranks if reductions > 1 else shares
+    return chained(mean, size, reductions * (ranks - 1) + 1, communicate_in or "own", of=finest)
 
 
 def running_average(old: Array, new: Array, decay: float) -> Array:
