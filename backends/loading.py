@@ -47,6 +47,8 @@ class Loaded:
     """Those that hold the adapter's own code. An exception that starts there is no finding."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
     """Each has the variant of its name."""
+    with_set_up: frozenset[int] = frozenset()
+    """In a copy of the facts alone: the places of the variants that have a `prepare`."""
 
     def case_type(self, variant: int) -> type[Case]:
         return operations().get(self.variants[variant].operation, MATCH_RULE).case_type
@@ -54,7 +56,8 @@ class Loaded:
     def facts_only(self) -> "Loaded":
         """Without the adapter's code, for a process that must not import it."""
         variants = (replace(variant, run=None, prepare=None) for variant in self.variants)
-        return replace(self, variants=tuple(variants), rules={})
+        with_set_up = frozenset(n for n, variant in enumerate(self.variants) if variant.prepare)
+        return replace(self, variants=tuple(variants), rules={}, with_set_up=with_set_up)
 
 
 def is_external(spec: str) -> bool:

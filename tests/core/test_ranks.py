@@ -97,6 +97,11 @@ def test_what_an_exception_leaves_behind_fails_no_other_case(ranks):
         assert not run_trial(case_of("nothing")).verdict.mismatches
 
 
+def test_the_rank_that_failed_first_is_reported(ranks):
+    failure = attempt(ranks, "strand the others", 2)
+    assert (failure.rank, "no such kernel" in failure.message) == (1, True)
+
+
 def test_a_refusal_is_passed_on(ranks):
     assert attempt(ranks, "refuse", 2).kind == "unsupported"
 

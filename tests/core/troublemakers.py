@@ -46,6 +46,8 @@ def misbehave(case, context):
         if context.rank:
             dist.all_reduce(torch.ones(1000), async_op=True)
         toy_library.look_up("no such kernel")
+    if case.options.get("deed") == "strand the others":
+        toy_library.look_up("no such kernel" if context.rank else "Connection closed by peer")
     if case.options.get("deed") == "tell pid":
         return {"pid": os.getpid()}
     if case.options.get("deed") == "refuse":

@@ -117,7 +117,7 @@ class RankGroup:
         if alike and unanswered[0].kind in ("unsupported", "raises"):
             if unanswered[0].blame == "machine":
                 self.close()
-            return min(unanswered, key=lambda failure: failure.rank)
+            return min(unanswered, key=lambda failure: (_lost_a_peer(failure), failure.rank))
         cause = _cause(unanswered) if unanswered else _hang(waiting, timeout)
         self.close()
         # To refuse on some ranks alone strands the others.
@@ -127,10 +127,17 @@ class RankGroup:
 def _cause(failures: list[RankFailure]) -> RankFailure:
     """One rank's crash or slip makes the others raise, so it is the cause."""
     order = ("blocked", "crashes", "misbehaves", "raises", "unsupported")
-    cause = min(failures, key=lambda f: (order.index(f.kind), f.blame == "library", f.rank))
+    cause = min(
+        failures, key=lambda f: (order.index(f.kind), f.blame == "library", _lost_a_peer(f), f.rank)
+    )
     if cause.kind == "unsupported":
         return RankFailure("misbehaves", "only some ranks raised Unsupported", cause.rank)
     return cause
+
+
+def _lost_a_peer(failure: RankFailure) -> bool:
+    """Gloo closes a rank's connections when it fails, so the others raise this."""
+    return " by peer" in failure.message
 
 
 def _hang(stuck: list[Rank], timeout: float) -> RankFailure:

@@ -20,7 +20,8 @@ from gradoracle.ranks.messages import Job, RankFailure, StartRank
 from gradoracle.ranks.peers import Peers, RemoteRank
 from gradoracle.ranks.transport import COLLECTIVES, Transport
 
-_WARM_START_SECONDS = 120.0
+_WARM_START_SECONDS = (20.0, 120.0)
+"""A warm start may take two timeouts, within these bounds."""
 _CHECK_SECONDS = 20.0
 
 
@@ -44,7 +45,7 @@ class RankPool(AbstractContextManager["RankPool"]):
         self._launcher = launcher
         self._group: RankGroup | None = None
         self._group_key = ("", 0)
-        self._prepared: set[int] = set()
+        self._unprepared: set[int] = set()
         self._devices: tuple[int, str | None] = (0, None)
         self._loaded: set[str] = set()
         self._starts_warm: dict[str, bool] = {}
@@ -89,13 +90,13 @@ class RankPool(AbstractContextManager["RankPool"]):
         """Each rank's observation of a case, or what kept the first of them from making one."""
         self.expect(case)
         group = self._group_for(spec, world_size)
-        if variant not in self._prepared:
+        if variant in self._unprepared:
             outcome = group.run(Job(variant), SETUP_TIMEOUT)
             if isinstance(outcome, RankFailure):
                 if outcome.kind == "unsupported" or outcome.blame == "refusal":
                     return outcome
                 raise CouldNotCheck(f"the adapter's set-up {outcome.kind}: {outcome.message}")
-            self._prepared.add(variant)
+            self._unprepared.remove(variant)
         return group.run(Job(variant, case), self._timeout)
 
     def run_ahead(self, variant: int, case: Case) -> None:
@@ -158,11 +159,12 @@ class RankPool(AbstractContextManager["RankPool"]):
     def _start(self, spec: str, size: int, transport: Transport) -> RankGroup:
         """Warm if it can be. An import that starts a device's runtime spoils the host for that."""
         self.restart()
-        self._prepared.clear()
         warm = self._starts_warm.get(spec, True)
         try:
             ranks = self._ranks(spec, size, transport, warm)
-            self._group = RankGroup(ranks, _WARM_START_SECONDS if warm else SETUP_TIMEOUT)
+            least, most = _WARM_START_SECONDS
+            seconds = min(max(2 * self._timeout, least), most) if warm else SETUP_TIMEOUT
+            self._group = RankGroup(ranks, seconds)
         except DidNotStart:
             if spec in self._starts_warm:
                 # If it never started, forking was not the cause, and may as well be used.
@@ -178,6 +180,7 @@ class RankPool(AbstractContextManager["RankPool"]):
 
     def _ranks(self, spec: str, size: int, transport: Transport, warm: bool) -> Iterator[Rank]:
         backend, launcher = self.load(spec), self._host()
+        self._unprepared = set(backend.with_set_up)
         folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
         for rank in range(size):
             start = StartRank(spec, rank, size, self._device, folder, self._launch, transport, warm)
