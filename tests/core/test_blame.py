@@ -56,6 +56,7 @@ def test_an_adapter_s_own_exception_is_an_error_that_names_its_line(slip):
         (lambda: toy_library.look_up("p0"), "KeyError"),
         (lambda: toy_library.clamp(None, 1), "AttributeError"),
         (toy_library.calls_itself_wrongly, "TypeError"),
+        (lambda: [*(toy_library.first_of(each) for each in [()])], "StopIteration"),
         (lambda: torch.ones(2) @ torch.ones(3), "RuntimeError"),
         (lambda: torch.mm(torch.ones(2, 2), torch.ones(3, 3)), "RuntimeError"),
         (lambda: throw(LibraryFault("it would wait for ever")), "LibraryFault"),

@@ -25,3 +25,7 @@ def fills_the_disk():
 
 def calls_itself_wrongly():
     return clamp(1, 2, policy=3)
+
+
+def first_of(values):
+    return next(iter(values))

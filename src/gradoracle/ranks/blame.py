@@ -25,6 +25,7 @@ _NO_KERNEL = re.compile(r"""^"[^"]+" not implemented for '\w+'""")
 _WRONG_ARGUMENTS = re.compile(
     r"\(\) (got an unexpected keyword|got multiple values|missing \d+ required|takes .* given)"
 )
+_REPLACED = "generator raised StopIteration"
 _LONGEST_TRACEBACK = 12_000
 
 
@@ -32,8 +33,13 @@ def failure_of(error: BaseException, rank: int, adapter_files: Collection[str] =
     """`adapter_files` hold the adapter's own code, beside all of gradoracle's."""
     if isinstance(error, Unsupported):
         return RankFailure("unsupported", shortened(error), rank)
+    # Python replaces one that passes through a generator, such as an adapter's context manager.
+    if isinstance(error.__cause__, StopIteration) and str(error) == _REPLACED:
+        error = error.__cause__
     message = shortened(str(error).strip().partition("\n")[0])
     origin = _origin(error)
+    if isinstance(error, StopIteration) and origin and not message:
+        message = f"an iterator ran out in {origin.tb_frame.f_code.co_name}"
     blame: Blame = "library"
     if isinstance(error, MemoryError) or _MACHINE.search(message):
         blame = "machine"
