@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gradoracle.oracle.faults import NORM_NOT_UNSCALED, SCALE_NOT_APPLIED, Fault
 from gradoracle.oracle.faults.meshes import COUNTED_PER_SHARD, each_step
 from gradoracle.oracle.mesh.pieces import layer_outputs
 from gradoracle.oracle.mesh.steps import Step
+from gradoracle.oracle.model.network import block
 from gradoracle.oracle.model.training import Tensors
 from gradoracle.oracle.rounding import Rounding, total
 
@@ -126,10 +128,16 @@ def _suspects() -> Iterator[Suspect]:
 MESH_ENGINE_SUSPECTS = tuple(_suspects())
 
 
-@Fault("unreduced over tensor", "one rank's part: never reduced over the ranks along `tensor`")
-def _input_gradient_unreduced(case: ParallelLayerCase, rounding: Rounding, facts: Facts) -> Outputs:
-    """The first ranks have one row or hidden unit more, where the ranks do not divide them."""
+def _input_gradient_unreduced(
+    case: ParallelLayerCase, rounding: Rounding, facts: Facts, *, reduced: str | None
+) -> Outputs:
+    """The first ranks have one row or hidden unit more, where the ranks do not divide them.
+
+    In a gated block, the part that goes through the layer `reduced` may be right.
+    """
     layer = case.layer
+    if reduced and not (isinstance(layer, Block) and layer.gate):
+        return {}
     if case.style not in ("column", "block") or not case.has_input_gradient:
         return {}
 
@@ -137,11 +145,27 @@ def _input_gradient_unreduced(case: ParallelLayerCase, rounding: Rounding, facts
         mask = np.isin(range(case.shared_size), rows)
         if isinstance(layer, Block):
             part = replace(layer, down=replace(layer.down, weight=layer.down.weight * mask))
-            return layer_outputs(replace(case, layer=part), rounding)["input_grad"]
+            gradient = layer_outputs(replace(case, layer=part), rounding)["input_grad"]
+            return gradient + _through(case, rounding, reduced, ~mask) if reduced else gradient
         return layer_outputs(replace(case, upstream=case.upstream * mask), rounding)["input_grad"]
 
     shards = np.array_split(np.arange(case.shared_size), case.mesh.tensor)
     return {"input_grad": PerRank(list(map(own, shards)))}
 
 
-PARALLEL_LAYER_SUSPECTS = (_input_gradient_unreduced,)
+def _through(case: ParallelLayerCase, rounding: Rounding, name: str, rows: Any) -> Array:
+    """The part of a block's input gradient that comes through some rows of one layer."""
+    dense = replace(getattr(case.layer, name), frozen=False)
+    layers: Any = replace(case.layer, **{name: dense})
+    backward = block(rounding.lift(layers), rounding.lift(case.inputs))[1]  # type: ignore[arg-type]
+    terms = backward(rounding.lift(case.upstream))[1][f"{name}.weight"]
+    return terms.upstream @ rounding.lift(dense.weight * rows[:, None])  # type: ignore[no-any-return]
+
+
+_UNREDUCED_OVER_TENSOR = Fault(
+    "unreduced over tensor", "one rank's part: never reduced over the ranks along `tensor`"
+)
+PARALLEL_LAYER_SUSPECTS = tuple(
+    _UNREDUCED_OVER_TENSOR(partial(_input_gradient_unreduced, reduced=name))
+    for name in (None, "up", "gate")
+)
