@@ -23,6 +23,8 @@ _AFTER_OVERFLOW = (np.inf, np.nan, 0.0)
 
 
 def _in_steps(case: ClippedStepsCase, rounding: Rounding, facts: Facts, *, left: float) -> Outputs:
+    if left != 0 and not any(map(case.overflows, case.windows)):
+        return {}
     norms: list[Array] = []
 
     def measured(step: int, averaged: Array, edited: Array) -> tuple[Array, Array, Array]:

@@ -13,7 +13,7 @@ from gradoracle.cases.mesh_pieces import ParallelLayerCase
 from gradoracle.cases.network import Block
 from gradoracle.oracle.expected import Outputs, PerRank, Suspect
 from gradoracle.oracle.faults import NORM_NOT_UNSCALED, SCALE_NOT_APPLIED, Fault
-from gradoracle.oracle.faults.meshes import COUNTED_PER_SHARD, each_step
+from gradoracle.oracle.faults.meshes import COUNTED_PER_SHARD, each_step, unreduced_over
 from gradoracle.oracle.mesh.pieces import layer_outputs
 from gradoracle.oracle.mesh.steps import Step
 from gradoracle.oracle.model.network import block
@@ -162,10 +162,7 @@ def _through(case: ParallelLayerCase, rounding: Rounding, name: str, rows: Any) 
     return terms.upstream @ rounding.lift(dense.weight * rows[:, None])  # type: ignore[no-any-return]
 
 
-_UNREDUCED_OVER_TENSOR = Fault(
-    "unreduced over tensor", "one rank's part: never reduced over the ranks along `tensor`"
-)
 PARALLEL_LAYER_SUSPECTS = tuple(
-    _UNREDUCED_OVER_TENSOR(partial(_input_gradient_unreduced, reduced=name))
+    unreduced_over("tensor")(partial(_input_gradient_unreduced, reduced=name))
     for name in (None, "up", "gate")
 )

@@ -166,6 +166,10 @@ def _overflow_of_one_shard(case: MeshStepsCase, rounding: Rounding, facts: Facts
     return {f"skipped/step{overflow.step}": PerRank(skipped)}
 
 
+def unreduced_over(axis: str) -> Fault:
+    return Fault(f"unreduced over {axis}", f"never reduced over the ranks along `{axis}`")
+
+
 def _suspects() -> Iterator[Suspect]:
     for axes in (*([axis] for axis in _SHARDING_AXES), ["shard", "tensor"]):
         yield NORM_OF_ONE_SHARD(each_step(partial(_norm_of_own_part, axes=axes)))
@@ -177,9 +181,8 @@ def _suspects() -> Iterator[Suspect]:
     for axis in ("tensor", "expert", "pipeline", "sequence", "data"):
         yield COUNTED_PER_SHARD(each_step(partial(_counted_per_shard, axis=axis)))
     for axis in (*REPLICA_AXES, "sequence", "tensor", "pipeline"):
-        fault = Fault(f"unreduced over {axis}", f"never reduced over the ranks along `{axis}`")
         for divided in (False, True) if axis in REPLICA_AXES else (False,):
-            yield fault(each_step(partial(_unreduced, axis=axis, divided=divided)))
+            yield unreduced_over(axis)(each_step(partial(_unreduced, axis=axis, divided=divided)))
 
 
 MESH_SUSPECTS = (*_suspects(), _overflow_of_one_shard)

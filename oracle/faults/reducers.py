@@ -19,6 +19,7 @@ from gradoracle.oracle.accumulation.expect import expect_accumulation
 from gradoracle.oracle.clipping.expect import expect_clipped_steps
 from gradoracle.oracle.expected import Oracle, Outputs, PerRank, Within
 from gradoracle.oracle.faults import UNREDUCED, Fault
+from gradoracle.oracle.faults.backwards import with_gradients
 from gradoracle.oracle.faults.flat_shards import as_applied
 from gradoracle.oracle.rounding import Rounding, map_arrays
 
@@ -98,6 +99,10 @@ def _flat(
     return _by_rank(case, rounding, facts, lambda step, at, rank: ranks[rank].windows[step][at])
 
 
+def _leaves_gathered(case: AccumulationCase, place: Place) -> bool:
+    return bool({"evaluation", "idle_forward"} & {*case.work_at(place, before_update=True)})
+
+
 def _stale(case: AccumulationCase, rounding: Rounding, facts: Facts, *, trained: Oracle) -> Outputs:
     """Gathered weights may stay until a backward syncs. A checkpoint has them too."""
     places = [place for window in case.places() for place in window]
@@ -107,7 +112,7 @@ def _stale(case: AccumulationCase, rounding: Rounding, facts: Facts, *, trained:
         assert place is not None
         if before in shown and not case.syncs(place[1], len(case.windows[place[0]])):
             shown[place] = shown[before]
-        elif {"evaluation", "idle_forward"} & {*case.work_at(place, before_update=True)}:
+        elif _leaves_gathered(case, place):
             shown[place] = before
         if place in shown and "resuming" in case.work_at(place, before_update=False):
             lost = place[0]
@@ -128,25 +133,20 @@ def _stale(case: AccumulationCase, rounding: Rounding, facts: Facts, *, trained:
 
 def _not_cleared(case: AccumulationCase, rounding: Rounding, facts: Facts) -> Outputs:
     """While the weights are gathered, the model's `zero_grad` misses the gradient's shard."""
-    windows = list(case.windows)
     for step, places in enumerate(case.places()[:-1]):
-        gathered = {"evaluation", "idle_forward"} & {*case.work_at(places[-1], before_update=True)}
-        if gathered and "resuming" not in case.work_at(places[-1], before_update=False):
-            share = case.microbatches_in(step + 1) / case.microbatches_in(step) / case.world_size
-            passes = [own for microbatch in windows[step] for own in microbatch]
-            kept = [
-                share * sum(g for g in each if g is not None) for each in zip(*passes, strict=True)
-            ]
-            first, *rest = windows[step + 1]
-            first = tuple(
-                tuple(
-                    np.zeros(shape) + old + (0 if new is None else new)
-                    for shape, old, new in zip(case.shapes, kept, own, strict=True)
-                )
-                for own in first
-            )
-            windows[step + 1] = (first, *rest)
-    return expect_changed(case, rounding, facts, windows=tuple(windows))
+        resumes = "resuming" in case.work_at(places[-1], before_update=False)
+        if _leaves_gathered(case, places[-1]) and not resumes:
+            case = _carried_over(case, step)
+    return expect_accumulation(case, rounding, facts)
+
+
+def _carried_over(case: AccumulationCase, step: int) -> AccumulationCase:
+    """The next step's first microbatch also has this step's gradient."""
+    share = case.microbatches_in(step + 1) / case.microbatches_in(step) / case.world_size
+    passes = [own for microbatch in case.windows[step] for own in microbatch]
+    kept = [share * sum(g for g in each if g is not None) for each in zip(*passes, strict=True)]
+    first = (step + 1, 0)
+    return with_gradients(case, lambda place, _, n, own: own + kept[n] if place == first else own)
 
 
 _ALONE = [(UNREDUCED, partial(_each_alone, divided=n)) for n in ("never", "once", "at each sync")]

@@ -25,17 +25,25 @@ def read(arrays, change):
     return {name: each and array(*each) for name, each in arrays.items()}
 
 
-def unexcused(path, change=np.asarray):
+def trial_of(path, change=np.asarray, without_order=None):
     run = json.loads(path.read_bytes())
+    run["facts"]["orders"] = [each for each in run["facts"]["orders"] if each != without_order]
     stored = Counterexample.model_validate(run["stored"])
     case, cell = stored_case(stored, path), stored.cell
     seen = [Observation(read(out, change), read(given, np.asarray)) for out, given in run["ranks"]]
     verdict = judge_of(cell.property_id, cell.dtype, **run["facts"])(case, seen)
     entries = [each.entry for each in built_in_deviations() if each.entry.selects(cell)]
-    return Trial.judged(case, verdict, all_properties()[cell.property_id], entries).unexcused
+    return Trial.judged(case, verdict, all_properties()[cell.property_id], entries)
 
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
 def test_a_recorded_run_raises_no_alarm_until_it_is_spoiled(path):
-    assert not unexcused(path)
-    assert unexcused(path, lambda values: values * 3)
+    assert not trial_of(path).unexcused
+    assert trial_of(path, lambda values: values * 3).unexcused
+
+
+@pytest.mark.parametrize("order", ["flash-attention", "predivided"])
+def test_an_order_explains_a_run_that_comes_close_to_its_allowance(order):
+    path = RUNS[0].with_name(f"{order}.json")
+    assert trial_of(path, without_order=order).verdict.worst_ratio > 0.8
+    assert trial_of(path).verdict.worst_ratio < 0.5

@@ -37,6 +37,8 @@ _STATEFUL = tuple(
 )
 
 
+REUSED_NOTE = "new_group was patched to give DeepSpeed the process groups of earlier cases"
+
 _kept: dict[tuple[str, int], Any] = {}
 """By the arguments of a request for a group, and how often the case had made it before."""
 _spent: list[dist.ProcessGroup] = []

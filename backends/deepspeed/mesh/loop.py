@@ -14,7 +14,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from gradoracle.backends import Context
 from gradoracle.backends.deepspeed import engine as engines
 from gradoracle.backends.deepspeed.engine import deepspeed
-from gradoracle.backends.deepspeed.mesh.groups import own_groups
+from gradoracle.backends.deepspeed.mesh.groups import REUSED_NOTE, own_groups
 from gradoracle.backends.deepspeed.options import ABSENT
 from gradoracle.backends.deepspeed.settings import write_settings
 from gradoracle.backends.deepspeed.steps import SgdAsFusedAdam, loss_scale_of, step_config
@@ -52,7 +52,7 @@ class EngineLoop(MeshLoop):
         raise refusal
 
     def build(self) -> None:
-        self.notes = engines.notes(self.case.dtype)
+        self.notes = (*engines.notes(self.case.dtype), REUSED_NOTE)
         model = self.model()
         self.engine = self.start(model, self.config())
         self.confirm()

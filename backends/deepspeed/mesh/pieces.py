@@ -9,7 +9,7 @@ from torch import Tensor
 from gradoracle.backends import Context
 from gradoracle.backends.deepspeed.engine import join
 from gradoracle.backends.deepspeed.mesh.autotp import SHARDS_FREELY, gathered
-from gradoracle.backends.deepspeed.mesh.groups import module_of, own_groups
+from gradoracle.backends.deepspeed.mesh.groups import REUSED_NOTE, module_of, own_groups
 from gradoracle.backends.kit.mesh_network import LoneLayer
 from gradoracle.backends.kit.releases import unsupported_without
 from gradoracle.backends.kit.tensors import to_tensor
@@ -41,7 +41,7 @@ def parallel_layer(case: ParallelLayerCase, context: Context) -> Observation:
     outputs = {"output": output} | ({"input_grad": leaf.grad} if case.has_input_gradient else {})
     for name, part in model.trained().items():
         outputs[f"grad/{name}"] = gathered(part.grad, case.trained[name].shape, group)
-    return Observation(outputs, layouts=("transposed",) * transposed)
+    return Observation(outputs, notes=(REUSED_NOTE,), layouts=("transposed",) * transposed)
 
 
 def _parallelize(model: Any, case: ParallelLayerCase, group: Any) -> None:

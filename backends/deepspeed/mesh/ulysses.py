@@ -143,6 +143,7 @@ ULYSSES = Layout(
     quick_in_full=(3, "float32"),
     limits={**_EVEN_LENGTHS, "heads": Only(("even", "uneven"), "each rank needs a key head")},
     offers=("label_smoothing", "class_weights", "several_groups", "frozen"),
+    facts={"orders": ("predivided",)},
 )
 ULYSSES_IN_TRANSFORMERS = Layout(
     name="ulysses-transformers",
@@ -153,5 +154,5 @@ ULYSSES_IN_TRANSFORMERS = Layout(
     unsupported=unsupported_without(_MPU, "UlyssesSPAttentionHF")
     or ({} if find_spec("transformers") else _NO_TRANSFORMERS),
     limits={**_EVEN_LENGTHS, "heads": Only(("even", "empty"), "it refuses uneven shares of heads")},
-    facts={"prepare": _import_transformers, "orders": ("flash-attention",)},
+    facts={"prepare": _import_transformers, "orders": ("flash-attention", "predivided")},
 )
