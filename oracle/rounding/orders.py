@@ -62,7 +62,10 @@ def in_parts(left: Array, right: Array, ranks: int, bias: Array | None = None) -
     if ranks == 1:
         return left @ right
     size = size_of(left) @ size_of(right) + (0 if bias is None else size_of(bias))
-    return chained(left @ right, size, ranks + 1, "partial")
+    whole = left @ right
+    with unrounded():
+        part = whole if bias is None else whole + bias / ranks
+    return chained(whole, size, ranks + 1, "partial", of=part)
 
 
 def in_any_order(*matrices: Array) -> Array:
