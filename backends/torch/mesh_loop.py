@@ -130,6 +130,7 @@ class DeviceMeshLoop(MeshLoop):
 
     def clip_by_norm(self) -> Any:
         case, parameters = self.case, self.trainable()
+        self._witness_parts()
         norm = nn.utils.clip_grad_norm_(
             parameters, case.limit, case.norm_type, foreach=foreach(case)
         )
@@ -146,6 +147,13 @@ class DeviceMeshLoop(MeshLoop):
             self._scaler.step(self.optimizer)
         self._scaler.update()
         return not calls and not was_told
+
+    def _witness_parts(self) -> None:
+        for name, each in self.parameters().items():
+            if isinstance(each.grad, DTensor) and any(p.is_partial() for p in each.grad.placements):
+                sizes = each.grad.to_local().double().abs()
+                dist.all_reduce(sizes, group=self.mesh["tensor"].get_group())
+                self.witnesses[f"part_sizes/step{self.step_index}/{name}"] = sizes
 
     def _reduce_partial_gradients(self) -> None:
         for each in self.trainable():

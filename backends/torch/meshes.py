@@ -44,6 +44,7 @@ def _on_device_mesh(name: str, axes: tuple[str, ...], options: Options) -> Varia
         offers=(*_OFFERS, *_SCALER, "split_vocabulary", "by_value", "frozen_norm"),
         options=_LOOP | _DTENSOR_NORM | options,
         unsupported=FSDP_UNSUPPORTED if "shard" in axes else {},
+        orders=() if "shard" in axes else ("parts-clipped",),
     )
 
 

@@ -19,6 +19,8 @@ OPERATIONS = {
             "update/step0/head.bias": "The weight before the step minus the weight after it",
         },
         {
+            "part_sizes/step0/block0.norm.weight": "Under the order `parts-clipped`, the sum over "
+            "ranks of the absolute values of their parts of a gradient",
             "routing/step0/block1": "[K, examples, tokens, experts], not 0 where a token went. "
             "Without it, a step in which a token is near a tie has no judged gradient",
             "work/step0": "For diagnoses only: in order, a row of `Work`, stage and microbatch "

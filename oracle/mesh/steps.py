@@ -127,7 +127,7 @@ class Step:
             if case.norm_type < np.inf and 0 < exact(norm) < _LEAST_POWER ** (1 / case.norm_type):
                 outputs[f"norm/step{self.index}"] = Unjudged()
             factor = self.factor(norm)
-            clipped = {name: each * factor for name, each in clipped.items()}
+            clipped = {name: self._scaled(name, each, factor) for name, each in clipped.items()}
         elif case.clip == "value":
             clipped = {n: np.clip(each, -case.limit, case.limit) for n, each in clipped.items()}
         return outputs | self.from_clipped(clipped)
@@ -177,6 +177,15 @@ class Step:
                 return None
             found[name] = first
         return found if reported else None
+
+    def _scaled(self, name: str, gradient: Array, factor: Array) -> Array:
+        """Parts that cancel round by their own size, if each is scaled before they are added."""
+        witnesses = self.facts.witnesses if "parts-clipped" in self.facts.orders else ()
+        sizes = witnesses[0].get(f"part_sizes/step{self.index}/{name}") if witnesses else None
+        if sizes is None or sizes.shape != gradient.shape or not np.isfinite(sizes).all():
+            return gradient * factor
+        terms = 2 * self.case.mesh.tensor  # They are added up before the scaling, and after it.
+        return chained(gradient * factor, sizes * exact(factor), terms, "partial")
 
     def _updates(self, gradients: Tensors) -> dict[str, Expected]:
         updates = {}

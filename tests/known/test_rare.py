@@ -42,7 +42,7 @@ def test_a_recorded_run_raises_no_alarm_until_it_is_spoiled(path):
     assert trial_of(path, lambda values: values * 3).unexcused
 
 
-@pytest.mark.parametrize("order", ["flash-attention", "predivided"])
+@pytest.mark.parametrize("order", ["flash-attention", "parts-clipped", "predivided"])
 def test_an_order_explains_a_run_that_comes_close_to_its_allowance(order):
     path = RUNS[0].with_name(f"{order}.json")
     assert trial_of(path, without_order=order).verdict.worst_ratio > 0.8

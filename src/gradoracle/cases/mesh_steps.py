@@ -309,6 +309,7 @@ MESH_STEPS = Operation(
     orders={
         "hidden-master-weights": "the weights that are read are rounded copies of wider ones",
         "flash-attention": "attention's backward pass starts from its output and log Σ exp",
+        "parts-clipped": "a gradient that is still a sum over ranks is clipped part by part",
         "predivided": "a gradient is sent divided by up to twice the ranks of a sequence",
     },
 )
