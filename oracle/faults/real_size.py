@@ -19,7 +19,7 @@ from gradoracle.oracle.real_size import (
     token_sides,
     upstream_of,
 )
-from gradoracle.oracle.rounding import Rounding, exact, must_not_underflow, stored
+from gradoracle.oracle.rounding import Rounding, exact, is_power_of_two, must_not_underflow, stored
 
 _CHAINS = Fault(
     "sum in long chains", "the norm's sum lost late terms against a large float32 total"
@@ -88,9 +88,15 @@ def _drifting(
     *,
     expect: Callable[..., Outputs],
     lanes: int,
+    nudge: float,
 ) -> Outputs:
-    """Each tensor's powers are really added up that way."""
+    """Each tensor's powers are really added up that way.
+
+    A mean over three ranks may be off by its last bit, and that `nudge` decides the sum's ties.
+    """
     if case.norm_type == np.inf or max(case.tensor_sizes) > _MOST_SUMMED:
+        return {}
+    if nudge and is_power_of_two(case.world_size * case.microbatches):
         return {}
 
     def drift(pattern: Array) -> float:
@@ -98,7 +104,7 @@ def _drifting(
         tensors = list(
             zip(np.split(np.abs(pattern) ** case.norm_type, ends), case.axes, strict=True)
         )
-        summed = sum(_sum_in_chains(terms, axis, lanes) for terms, axis in tensors)
+        summed = sum(_sum_in_chains(terms * (1 + nudge), axis, lanes) for terms, axis in tensors)
         right = sum(terms @ axis.copies for terms, axis in tensors)
         return float(summed / right) ** (1 / case.norm_type) if right else 1.0
 
@@ -106,7 +112,11 @@ def _drifting(
 
 
 def drift_suspects(expect: Callable[..., Outputs]) -> tuple[Suspect, ...]:
-    return tuple(_CHAINS(partial(_drifting, expect=expect, lanes=lanes)) for lanes in _LANES)
+    return tuple(
+        _CHAINS(partial(_drifting, expect=expect, lanes=lanes, nudge=nudge))
+        for nudge in (0, 2.0**-23, -(2.0**-23))
+        for lanes in _LANES
+    )
 
 
 REPEATED_LOSS_SUSPECTS = (_scaled_too_late, _weights_overflow, _upstream_ignored)
