@@ -207,6 +207,28 @@ def test_a_crash_that_does_not_repeat_is_an_error_and_no_failure(tmp_path):
     assert (result.status, result.findings) == ("error", ())
 
 
+def raises_on_the_1_norm(case):
+    raised = RankFailure("raises", "no such norm", exception="ValueError")
+    return raised if case.norm_type == 1 else correct(case)
+
+
+@pytest.mark.parametrize("fate", ["crashes", "hangs", "raises"])
+@pytest.mark.parametrize("library", [ignores_the_norm_type, raises_on_the_1_norm])
+def test_a_rank_lost_at_any_moment_leaves_a_known_fault_known(library, fate, tmp_path):
+    entry = ENTRY.format(counterexample=search(library, tmp_path).findings[0].counterexample)
+    if library is raises_on_the_1_norm:
+        entry = entry.replace(
+            '"norm: wrong values", "grad: wrong values"', '"run: raises ValueError"'
+        )
+    (tmp_path / "known.toml").write_text(entry)
+    known = read_deviations([tmp_path / "known.toml"])
+    assert search(library, tmp_path, known, cases=12).excused_cases > 1
+    for moment in range(13):
+        fates = iter([None] * moment + [RankFailure(fate, "lost", exception="OSError")])
+        result = search(lambda c, f=fates: next(f, None) or library(c), tmp_path, known, cases=12)
+        assert (result.status, result.stale_deviations) == ("error", ())
+
+
 def test_a_wrong_result_that_does_not_repeat_still_fails(tmp_path):
     fates = iter([{"norm": -1.0}])
     result = search(lambda case: next(fates, None) or correct(case), tmp_path, cases=3)

@@ -13,7 +13,7 @@ from gradoracle.engine.tally import FailureGroup, Tally
 from gradoracle.engine.trial import NoEvidence, RunnableCell, Trial, TrialRunner
 from gradoracle.names import REAL_SIZE
 from gradoracle.strategies import Space
-from gradoracle.verdict.deviations import Deviation
+from gradoracle.verdict.deviations import Deviation, Entry
 from gradoracle.verdict.mismatch import VAGUE_KINDS, WRONG_VALUES, Mismatch
 
 _MOST_GROUPS_PER_SIGNATURE = 5
@@ -52,8 +52,9 @@ class Search:
             case = deviation.counterexample.load_case(case_type, deviation.counterexample_path)
             if not (trial := self._attempt(case)):
                 continue
-            shown = any(entry is deviation.entry for entry, _ in trial.excused)
-            if not shown and trial.refusal is None and not deviation.entry.intermittent:
+            # A lost rank must not pass for a fix.
+            telling = self._attempt(case, fresh=True) if trial.lost_a_rank else trial
+            if telling and _is_mended(deviation.entry, telling):
                 self.tally.stale.append(deviation.entry.id)
                 self._run_trial.entries.remove(deviation.entry)
             self._record(trial, None)
@@ -126,7 +127,7 @@ class Search:
             return
         again = self._attempt(trial.case, fresh=True) or Trial(trial.case)
         repeats = again.showing(first.signature) is not None
-        if trial.rank_failure and not (repeats or again.rank_failure):
+        if trial.rank_failure and not (repeats or again.lost_a_rank):
             # A loaded machine can kill or starve a rank; that says nothing about the library.
             self.tally.errors.append(
                 f"rank {first.rank} {first.message}, but not again on fresh ranks"
@@ -206,3 +207,8 @@ class Search:
             group.case, group.mismatch, group.shrunk = smallest, shown, True
             group.spoiled = trial.unexcused
             keep(group.samples, trial, shown=True)
+
+
+def _is_mended(entry: Entry, trial: Trial) -> bool:
+    shown = any(each is entry for each, _ in trial.excused)
+    return not (shown or entry.intermittent) and trial.refusal is None

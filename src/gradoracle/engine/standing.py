@@ -44,8 +44,8 @@ class Reproductions:
         run = TrialRunner(home, self._ranks, [deviation.entry])
         try:
             trial = run(case)
-            if trial.rank_failure and not trial.excused:
-                # A loaded machine can kill or starve a rank, which must not pass for a fix.
+            if trial.lost_a_rank:
+                # That must not pass for a fix.
                 trial = run(case, fresh=True)
         except CouldNotCheck:
             return None

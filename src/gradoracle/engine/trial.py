@@ -77,6 +77,11 @@ class Trial:
         known = {(each.signature, where, entry.id) for entry, each in self.excused}
         return {*wrong, *known, *filter(None, [self.refusal])}
 
+    @property
+    def lost_a_rank(self) -> bool:
+        """In a way that no entry explains. A loaded machine can do that to any case."""
+        return bool(self.rank_failure and self.unexcused)
+
     def showing(self, signature: str) -> Mismatch | None:
         return next((m for m in self.unexcused if signature in m.signatures), None)
 
