@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import get_context
 from typing import TypeVar
@@ -26,6 +26,7 @@ from gradoracle.verdict.judge import Judge, Verdict
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_FLASH = "flash-attention"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,14 @@ class BenchCell:
 
     @property
     def judge(self) -> Judge:
-        return self.subject.prop.judge(self.subject.variant, self.subject.cell.dtype)
+        return self.judge_of(Style())
+
+    def judge_of(self, style: Style) -> Judge:
+        prop, variant = self.subject.prop, self.subject.variant
+        # The fused styles call torch's flash kernel, which a real adapter declares too.
+        if style.fused and _FLASH in prop.operation.orders:
+            variant = replace(variant, orders=(*variant.orders, _FLASH))
+        return prop.judge(variant, self.subject.cell.dtype)
 
     @property
     def quick_budget(self) -> int:
@@ -62,7 +70,7 @@ class BenchCell:
             return IMPLEMENTATIONS[self.property_id].run(case, machine)
 
     def verdict(self, case: Case, fault: str | None = None, style: Style | None = None) -> Verdict:
-        return self.judge(case, self.observe(case, fault, style))
+        return self.judge_of(style or Style())(case, self.observe(case, fault, style))
 
     def quick_trials(self, seed: int) -> list[Trial]:
         """The cases of the quick profile, on correct code. Until one fails, all code gets these."""

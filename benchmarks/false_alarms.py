@@ -49,7 +49,7 @@ def score(job: tuple[BenchCell, int, int]) -> Score:
     for drawn in islice(Generator(subject.prop.cases(space), name, count), count):
         style = random.choice(STYLES)
         observations = cell.observe(drawn.case, style=style)
-        verdict = cell.judge(drawn.case, observations)
+        verdict = cell.judge_of(style)(drawn.case, observations)
         result.counts.update(["cases", *["weak"] * verdict.weak])
         result.counts.update(rejecting(verdict, observations, cell.dtype))
         result.worst_ratio = max(result.worst_ratio, verdict.worst_ratio)

@@ -1,5 +1,6 @@
 """A sample of the false-alarm benchmark: correct code passes in any style."""
 
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -8,11 +9,13 @@ from in_process import bench_cases
 
 from benchmarks.cells import BenchCell, cells_of
 from benchmarks.implementations import IMPLEMENTATIONS
-from benchmarks.machine import STYLES, Machine
+from benchmarks.machine import STYLES, Machine, Style
 from gradoracle.cases import Mesh
+from gradoracle.cases.counterexample import Counterexample
 from gradoracle.cases.mesh_network import Experts, MeshNetwork, Unit
 from gradoracle.cases.mesh_steps import MeshStepsCase
 from gradoracle.cases.network import Block, Dense
+from gradoracle.engine.stored import stored_case
 
 CELLS = [
     cell
@@ -31,6 +34,14 @@ def test_correct_code_passes_and_most_cases_are_evidence(cell):
     verdicts = [cell.verdict(case, style=random.choice(STYLES)) for case in cases]
     assert [mismatch for verdict in verdicts for mismatch in verdict.mismatches] == []
     assert sum(verdict.weak for verdict in verdicts) <= len(cases) / 3
+
+
+def test_the_fused_styles_need_and_get_the_order_of_flash_attention():
+    path = Path(__file__).with_name("flash-attention.json")
+    case, style = stored_case(Counterexample.read(path), path), Style(fused=True)
+    cell = BenchCell("clipping/mesh sequence", "bfloat16", 3)
+    assert cell.judge(case, cell.observe(case, style=style)).worst_ratio > 0.8
+    assert cell.verdict(case, style=style).worst_ratio < 0.5
 
 
 def test_the_styles_really_round_differently():
