@@ -55,7 +55,6 @@ class Run:
         self._folder, self._temporary = folder, folder / "tmp"
         self._temporary.mkdir(parents=True)
         command = [sys.executable, "-m", "gradoracle", "run", *_SELECTION, f"-n{workers}"]
-        self.started = time.monotonic()
         with (folder / "output").open("w") as output:
             self.driver = psutil.Popen(
                 [*command, "--out", str(folder / "report")],
@@ -75,11 +74,24 @@ class Run:
                 found += [process] if own == kind else []
         return found
 
+    def lifetimes(self) -> dict[str, float]:
+        """Seconds from the first process of each kind to the end of the run."""
+        born: dict[str, float] = {}
+        while self.driver.poll() is None:
+            for kind in {each.victim for each in DISRUPTIONS} - set(born):
+                if self.processes(kind):
+                    born[kind] = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+        return {kind: time.monotonic() - moment for kind, moment in born.items()}
+
     def disrupt(self, disruption: Disruption, delay: float, chance: random.Random) -> bool:
-        """False if the run ended first."""
+        """False if the run ended first. The delay starts with the first possible victim."""
+        while self.driver.poll() is None and not self.processes(disruption.victim):
+            time.sleep(_POLL_SECONDS)
+        due = time.monotonic() + delay
         while self.driver.poll() is None:
             time.sleep(_POLL_SECONDS)
-            if time.monotonic() > self.started + delay:
+            if time.monotonic() > due:
                 with suppress(IndexError, psutil.Error, ProcessLookupError):
                     chance.choice(self.processes(disruption.victim)).send_signal(disruption.number)
                     return True
@@ -143,15 +155,18 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("gradoracle-report/disruptions"))
     options = parser.parse_args()
+    # A shell's background job ignores SIGINT, and so would every run that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     chance = random.Random(options.seed)
     options.out.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(dir=options.out)).resolve()
     seconds, whole = {}, None
     for workers in (1, 2):
         calm = Run(scratch / f"calm-{workers}", workers)
+        seconds[workers] = calm.lifetimes()
         if calm.wait() != ExitStatus.CONFORMS:
             sys.exit(f"an undisturbed run does not pass; see {scratch}")
-        seconds[workers], whole = time.monotonic() - calm.started, calm.report()
+        whole = calm.report()
     assert whole is not None
     endings: dict[Disruption, Counter[str]] = {each: Counter() for each in DISRUPTIONS}
     done = attempts = wrong = 0
@@ -160,7 +175,8 @@ def main() -> int:
         workers = 2 if disruption.victim == "worker" else chance.choice((1, 2))
         attempts += 1
         run = Run(folder := scratch / str(attempts), workers)
-        if not run.disrupt(disruption, chance.uniform(0, seconds[workers]), chance):
+        delay = chance.uniform(0, seconds[workers][disruption.victim])
+        if not run.disrupt(disruption, delay, chance):
             continue
         done, saved, status = done + 1, run.report(), run.wait()
         found = list(problems(run, disruption, saved, status, whole))

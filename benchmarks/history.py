@@ -56,7 +56,7 @@ PAST_FAULTS = (
     ),
     PastFault(
         "deepspeed-0.17.1",
-        "ZeRO-2 with offload loses microbatches",
+        "ZeRO-2 with offload loses backward passes",
         "accumulation/window[deepspeed-engine, zero2, float32, 1 rank]",
         "weight: wrong values",
         ("accumulation", "offload=true"),
@@ -65,7 +65,7 @@ PAST_FAULTS = (
         "deepspeed-0.18.2",
         "ZeRO-2 keeps only the last microbatch",
         "accumulation/window[deepspeed-engine, zero2, float32, 1 rank]",
-        "weight: wrong values",
+        "weight: first microbatch dropped",
         ("accumulation",),
     ),
     PastFault(
@@ -166,11 +166,17 @@ def answer(fault: PastFault, folder: Path, timeout: float) -> Answer:
     if not (folder / "report.json").exists():
         return Answer(ExitStatus.COULD_NOT_CHECK, f"NOT CHECKED: see {folder}.log")
     results = Report.read(folder / "report.json").results
-    found = next((f for each in results for f in each.findings if fault.is_shown_by(f)), None)
-    if found is None:
+    found = [f for each in results for f in each.findings if fault.is_shown_by(f)]
+    if not found:
         if trouble := next((each.reason for each in results if each.reason), None):
             return Answer(ExitStatus.COULD_NOT_CHECK, f"NOT CHECKED: {trouble.splitlines()[0]}")
         return Answer(ExitStatus.FAILED, "NOT FOUND")
+    # A release has other faults too, and one that is still there can have the same signature.
+    answers = (_replayed(fault, each, folder, timeout) for each in found)
+    return min(answers, key=lambda each: each.status)
+
+
+def _replayed(fault: PastFault, found: Finding, folder: Path, timeout: float) -> Answer:
     shown = f"`{fault.signature}`", found.case
     try:
         now = replay(folder / found.counterexample, (), timeout)

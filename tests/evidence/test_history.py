@@ -33,3 +33,9 @@ def test_a_fault_is_gone_only_if_its_replay_says_so(tmp_path, monkeypatch, today
 
     monkeypatch.setattr(history, "replay", replay)
     assert answer_to(tmp_path, result("fail", FOUND)).status == status
+
+
+def test_a_lasting_fault_with_the_same_signature_hides_no_fixed_one(tmp_path, monkeypatch):
+    replays = iter([result("fail", FOUND), result()])
+    monkeypatch.setattr(history, "replay", lambda *arguments: next(replays))
+    assert answer_to(tmp_path, result("fail", FOUND, FOUND)).today == "passes"
