@@ -168,7 +168,10 @@ WRONG = {
 
 @PRECISIONS
 @pytest.mark.parametrize("name", RIGHT)
-def test_a_right_model_passes_and_computes_what_it_would_have(name, autocast):
+def test_a_right_model_passes_and_computes_what_it_would_have(name, autocast, monkeypatch):
+    if name == "recurrent" and autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # On such a CPU, autocast still sends an LSTM to oneDNN, which raises. torch's own runs.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     plain = Loop(**RIGHT[name], autocast=autocast, steps=2 if autocast else 1)
     plain.run()
     next_draw = torch.rand(1)
