@@ -19,17 +19,8 @@ from gradoracle.oracle.model.network import Backward, Terms, chain, linear, pref
 from gradoracle.oracle.model.step import average_over_ranks
 from gradoracle.oracle.model.training import Tensors
 from gradoracle.oracle.model.units import lookup_terms, unit
-from gradoracle.oracle.rounding import (
-    Rounding,
-    cast,
-    chained,
-    exact,
-    rounds_also,
-    size_of,
-    stored,
-    total,
-    unrounded,
-)
+from gradoracle.oracle.rounding import Rounding, cast, chained, exact, rounds_also, size_of, total
+from gradoracle.oracle.rounding.orders import stored_divided
 from gradoracle.oracle.tiling.tokens import Shares, token_terms
 
 ALL = slice(None)
@@ -164,11 +155,7 @@ class Passes:
         if "predivided" in self._facts.orders:
             # Only the range suffers, since the divisor is multiplied back.
             divisor = 2 * mesh.sequence * mesh.replicas
-            with unrounded():
-                sent = every / divisor
-            sent = stored(sent, "communicate", only_underflow=True)
-            with unrounded():
-                every = sent * divisor
+            every = stored_divided(every, divisor, "communicate", only_underflow=True)
         mean = average_over_ranks(every, "gradient", "communicate", case.microbatches)
         averaged = mesh.sequence if self._facts.conventions["over_sequence"] == "mean" else 1
         return cast(mean, "master") / (case.loss_scale * averaged)

@@ -155,9 +155,15 @@ def smoothing_added_back(targets: Array, moved: Array) -> Array:
 
 def upstream_last(gradient: Array, upstream: Array) -> Array:
     """Stored, and so liable to underflow, before the upstream gradient multiplied it."""
-    factor = np.maximum(np.abs(exact(upstream)), 1)
+    return stored_divided(gradient, np.maximum(np.abs(exact(upstream)), 1))
+
+
+def stored_divided(
+    values: Array, divisor: Array | int, role: str = "own", *, only_underflow: bool = False
+) -> Array:
+    """Stored while they are smaller by a divisor, which is multiplied back."""
     with unrounded():
-        early = gradient / factor
-    early = stored(early)
+        early = values / divisor
+    early = stored(early, role, only_underflow=only_underflow)
     with unrounded():
-        return early * factor
+        return early * divisor
