@@ -113,6 +113,8 @@ class DeviceMeshLoop(MeshLoop):
         if case.mesh.tensor > 1 and _MISTAKES_PARTIAL_SUMS:
             self._reduce_partial_gradients()
         self._scaler.unscale_(self.optimizer)
+        if case.clip != "value":
+            self._witness_parts()
         return losses
 
     def gradients(self) -> Named:
@@ -130,7 +132,6 @@ class DeviceMeshLoop(MeshLoop):
 
     def clip_by_norm(self) -> Any:
         case, parameters = self.case, self.trainable()
-        self._witness_parts()
         norm = nn.utils.clip_grad_norm_(
             parameters, case.limit, case.norm_type, foreach=foreach(case)
         )

@@ -127,16 +127,17 @@ class Step:
             if case.norm_type < np.inf and 0 < exact(norm) < _LEAST_POWER ** (1 / case.norm_type):
                 outputs[f"norm/step{self.index}"] = Unjudged()
             factor = self.factor(norm)
-            clipped = {name: self._scaled(name, each, factor) for name, each in clipped.items()}
-        elif case.clip == "value":
+            clipped = {n: self._from_parts(n, g * factor, factor) for n, g in clipped.items()}
+            return outputs | self.from_clipped(clipped, factor)
+        if case.clip == "value":
             clipped = {n: np.clip(each, -case.limit, case.limit) for n, each in clipped.items()}
         return outputs | self.from_clipped(clipped)
 
-    def from_clipped(self, clipped: Tensors) -> dict[str, Expected]:
+    def from_clipped(self, clipped: Tensors, factor: Array | float = 1.0) -> dict[str, Expected]:
         if self.case.clip == "none":
-            return self._updates(clipped)
+            return self._updates(clipped, factor)
         applied = self.staged("clipped", lambda: clipped)
-        return self.held("clipped", clipped) | (self._updates(applied) if applied else {})
+        return self.held("clipped", clipped) | (self._updates(applied, factor) if applied else {})
 
     def norm(self, gradients: Tensors) -> Array:
         """Each rank may store the p-th power of its part, and the ranks add those up."""
@@ -178,22 +179,21 @@ class Step:
             found[name] = first
         return found if reported else None
 
-    def _scaled(self, name: str, gradient: Array, factor: Array) -> Array:
-        """Parts that cancel round by their own size, if each is scaled before they are added."""
+    def _from_parts(self, name: str, gradient: Array, factor: Array | float) -> Array:
+        """A gradient that was seen as one sum of the ranks' parts, as another sum may give it."""
         witnesses = self.facts.witnesses if "parts-clipped" in self.facts.orders else ()
         sizes = witnesses[0].get(f"part_sizes/step{self.index}/{name}") if witnesses else None
         if sizes is None or sizes.shape != gradient.shape or not np.isfinite(sizes).all():
-            return gradient * factor
-        terms = 2 * self.case.mesh.tensor  # They are added up before the scaling, and after it.
-        return chained(gradient * factor, sizes * exact(factor), terms, "partial")
+            return gradient
+        return chained(gradient, sizes * exact(factor), 2 * self.case.mesh.tensor, "partial")
 
-    def _updates(self, gradients: Tensors) -> dict[str, Expected]:
+    def _updates(self, gradients: Tensors, factor: Array | float) -> dict[str, Expected]:
         updates = {}
         for name, gradient in gradients.items():
             before = start = self.rounding.lift(self.weights[name], "master")
             if self.index and "hidden-master-weights" in self.facts.orders:
                 start = stored(before)
-            after = start - gradient * self.case.rate_of(name)
+            after = start - self._from_parts(name, gradient, factor) * self.case.rate_of(name)
             with unrounded():
                 updates[name] = before - after
         return self.held("update", updates)

@@ -25,12 +25,12 @@ def read(arrays, change):
     return {name: each and array(*each) for name, each in arrays.items()}
 
 
-def trial_of(path, change=np.asarray, without_order=None):
+def trial_of(path, change=np.asarray, without_order=None, witnessed=np.asarray):
     run = json.loads(path.read_bytes())
     run["facts"]["orders"] = [each for each in run["facts"]["orders"] if each != without_order]
     stored = Counterexample.model_validate(run["stored"])
     case, cell = stored_case(stored, path), stored.cell
-    seen = [Observation(read(out, change), read(given, np.asarray)) for out, given in run["ranks"]]
+    seen = [Observation(read(out, change), read(given, witnessed)) for out, given in run["ranks"]]
     verdict = judge_of(cell.property_id, cell.dtype, **run["facts"])(case, seen)
     entries = [each.entry for each in built_in_deviations() if each.entry.selects(cell)]
     return Trial.judged(case, verdict, all_properties()[cell.property_id], entries)
@@ -47,3 +47,16 @@ def test_an_order_explains_a_run_that_comes_close_to_its_allowance(order):
     path = RUNS[0].with_name(f"{order}.json")
     assert trial_of(path, without_order=order).verdict.worst_ratio > 0.8
     assert trial_of(path).verdict.worst_ratio < 0.5
+
+
+def test_parts_that_cancel_widen_the_update_of_their_own_parameter_alone():
+    path = RUNS[0].with_name("parts-clipped.json")
+    plain = trial_of(path).verdict
+    cancelling = trial_of(path, witnessed=lambda sizes: 1e4 * sizes).verdict
+    wider = {
+        name.replace("update/", "part_sizes/")
+        for name, each in cancelling.expected.items()
+        if name.startswith("update/")
+        and each.targets[0].allowance.sum() > 2 * plain.expected[name].targets[0].allowance.sum()
+    }
+    assert wider == set(plain.observations[0].witnesses)
