@@ -15,6 +15,7 @@ from gradoracle import CouldNotCheck, Only, Unsupported, assert_conforms
 from gradoracle.conformance.essentials import ESSENTIAL_TRAITS
 from gradoracle.conformance.properties import all_properties
 from gradoracle.errors import LibraryFault
+from gradoracle.ranks.blame import failure_of
 
 ONE = torch.ones(1)
 
@@ -65,6 +66,16 @@ def test_an_adapter_s_own_exception_is_an_error_that_names_its_line(slip):
 def test_a_library_s_exception_is_a_failure(call, kind):
     with pytest.raises(AssertionError, match=f"raises {kind}"):
         check(lambda case, context: call(), examples=1)
+
+
+@pytest.mark.parametrize(
+    ("heading", "told"),
+    [("\n  Stage 0 failed:\n  args: …", "Stage 0 failed: the cause"), ("It failed", "It failed")],
+)
+def test_a_mere_heading_is_followed_by_what_it_wraps(heading, told):
+    error = RuntimeError(heading)
+    error.__cause__ = ValueError("the cause\nand more")
+    assert failure_of(error, rank=0).message == told
 
 
 @pytest.mark.parametrize(

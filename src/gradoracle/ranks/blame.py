@@ -36,7 +36,7 @@ def failure_of(error: BaseException, rank: int, adapter_files: Collection[str] =
     # Python replaces one that passes through a generator, such as an adapter's context manager.
     if isinstance(error.__cause__, StopIteration) and str(error) == _REPLACED:
         error = error.__cause__
-    message = shortened(str(error).strip().partition("\n")[0])
+    message = shortened(_first_line(error))
     origin = _origin(error)
     if isinstance(error, StopIteration) and origin and not message:
         message = f"an iterator ran out in {origin.tb_frame.f_code.co_name}"
@@ -53,6 +53,12 @@ def failure_of(error: BaseException, rank: int, adapter_files: Collection[str] =
     text = shortened("".join(lines), _LONGEST_TRACEBACK)
     where = f"{Path(_file(origin)).name}:{origin.tb_lineno}" if origin else ""
     return RankFailure("raises", message, rank, type(error).__name__, text, blame, where)
+
+
+def _first_line(error: BaseException) -> str:
+    """A mere heading, such as a pipeline stage's, is followed by the line of what it wraps."""
+    line, cause = (str(each).strip().partition("\n")[0] for each in (error, error.__cause__))
+    return f"{line} {cause}" if line.endswith(":") and error.__cause__ else line
 
 
 def _origin(error: BaseException) -> TracebackType | None:
