@@ -14,7 +14,7 @@ from gradoracle.cases.mesh_network import Attention, Experts, Table, TokenNorm, 
 from gradoracle.oracle.model.layers import inverse_deviation, standardize
 from gradoracle.oracle.model.losses import one_hot, softmax
 from gradoracle.oracle.model.network import Backward, Terms, block, linear, prefixed
-from gradoracle.oracle.rounding import exact, total
+from gradoracle.oracle.rounding import exact, total, wide
 from gradoracle.oracle.rounding.orders import as_flash_attention, either
 
 Route = Callable[[Array, int], Array]
@@ -64,12 +64,23 @@ def token_norm(norm: TokenNorm, inputs: Array) -> tuple[Array, Backward]:
         at_standardized = upstream * norm.weight
         along = (at_standardized * standardized).mean(-1, keepdims=True)
         rest = at_standardized - at_standardized.mean(-1, keepdims=True) * centered
-        gradient = (rest - standardized * along) * inverse_deviation(inputs, norm.epsilon, centered)
+        scale = inverse_deviation(inputs, norm.epsilon, centered)
+        gradient = (rest - standardized * along) * scale
+        if centered:
+            gradient = either(gradient, _from_raw_inputs(inputs, at_standardized, scale))
         terms = {} if norm.frozen else {"weight": Terms(upstream * standardized, None)}
         return gradient, terms | ({"bias": Terms(upstream, None)} if centered else {})
 
     outputs = standardized * norm.weight
     return outputs if norm.bias is None else outputs + norm.bias, backward
+
+
+def _from_raw_inputs(inputs: Array, upstream: Array, scale: Array) -> Array:
+    """The same gradient as s h + b x + c, as kernels take it. The mean cancels only at the end."""
+    inputs, upstream, scale = wide(inputs), wide(upstream), wide(scale)
+    mean, mean_upstream = inputs.mean(-1, keepdims=True), upstream.mean(-1, keepdims=True)
+    slope = (mean_upstream * mean - (upstream * inputs).mean(-1, keepdims=True)) * scale**3
+    return scale * upstream + slope * inputs - (slope * mean + mean_upstream * scale)  # type: ignore[no-any-return]
 
 
 def attention(

@@ -15,6 +15,7 @@ from gradoracle.oracle.rounding.marks import (
     chained,
     exact,
     in_tf32,
+    runs_of,
     size_of,
     stored,
     unrounded,
@@ -27,7 +28,9 @@ def either(first: Any, second: Any) -> Array:
     """Two groupings of one formula. Each element has the error of the one that rounds more."""
     if not isinstance(first, Rounded):
         return np.asarray(first)
-    return np.where(spread(second) > spread(first), plus_error_of(exact(first), second), first)
+    worse = np.where(spread(second) > spread(first), plus_error_of(exact(first), second), first)
+    # The second may have worked in a wider format, which what follows does not.
+    return first.with_runs(runs_of(worse))  # type: ignore[no-any-return]
 
 
 def plus_error_of(values: Any, other: Any) -> Array:
