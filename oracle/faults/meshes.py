@@ -33,6 +33,10 @@ COUNTED_PER_SHARD = Fault(
     "replicated counted per shard",
     "a norm that counts a replicated or tied parameter once for each rank that holds it",
 )
+ROUNDED_APART = Fault(
+    "copies rounded apart",
+    "right on each rank, but each copy was summed over its replicas in another order",
+)
 _SHARDING_AXES = ("shard", "expert", "tensor")
 
 
@@ -156,6 +160,22 @@ def _unreduced(step: Step, axis: str, divided: bool = False) -> Outputs:
     return on_each_rank(list(map(outputs, range(case.world_size))))
 
 
+def _rounded_apart(step: Step) -> Outputs:
+    """It fits only where data-parallel peers agree. Two of them add up alike in any order."""
+    case, ranks = step.case, range(step.case.world_size)
+
+    def peers_agree(name: str) -> bool:
+        output = f"gradient/step{step.index}/{name}"
+        seen = [each.get(output, np.zeros(0)) for each in step.facts.witnesses]
+        return all(np.array_equal(seen[r], seen[case.mesh.peers(r, "data")[0]]) for r in ranks)
+
+    if case.mesh.data < 3:
+        return {}
+    right = {name: each for name, each in step.gradients.items() if peers_agree(name)}
+    held = ({name: right[name] for name in case.held_by(rank) if name in right} for rank in ranks)
+    return on_each_rank([step.held("gradient", each) for each in held])
+
+
 @Fault("overflow of one shard", "only the ranks that hold the shard with the overflow skipped")
 def _overflow_of_one_shard(case: MeshStepsCase, rounding: Rounding, facts: Facts) -> Outputs:
     overflow = case.overflow
@@ -180,6 +200,7 @@ def _suspects() -> Iterator[Suspect]:
     yield NORM_OF_ONE_STAGE(each_step(partial(_norm_of_own_part, axes=["pipeline"])))
     for axis in ("tensor", "expert", "pipeline", "sequence", "data"):
         yield COUNTED_PER_SHARD(each_step(partial(_counted_per_shard, axis=axis)))
+    yield ROUNDED_APART(each_step(_rounded_apart))
     for axis in (*REPLICA_AXES, "sequence", "tensor", "pipeline"):
         for divided in (False, True) if axis in REPLICA_AXES else (False,):
             yield unreduced_over(axis)(each_step(partial(_unreduced, axis=axis, divided=divided)))

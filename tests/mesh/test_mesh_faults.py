@@ -58,6 +58,15 @@ def test_a_difference_in_the_last_bit_of_the_last_rank_fails():
     assert "gradient: ranks disagree" in changed(case, HEAD, {2: off})
 
 
+@pytest.mark.parametrize(("ranks", "is_named"), [((1, 3, 5), True), ((1, 3), False)])
+def test_copies_are_rounded_apart_only_if_the_replicas_of_each_agree(ranks, is_named):
+    case = linear_case(Mesh(data=3, tensor=2), [-1, -2, -4], [0, 0, 0])
+    off = np.nextafter(observed_on_ranks(case)[0].outputs[HEAD], np.float32([[9], [0]]))
+    found = changed(case, HEAD, dict.fromkeys(ranks, off))
+    assert "gradient: ranks disagree" in found
+    assert ("gradient: copies rounded apart" in found) == is_named
+
+
 @pytest.mark.parametrize(
     ("axis", "means"), [("data", (1.5, 1.5, 6, 6)), ("shard", (2.5, 5, 2.5, 5))]
 )
