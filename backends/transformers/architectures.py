@@ -63,8 +63,9 @@ _SIZES = {
     "encoder_attention_heads decoder_attention_heads num_experts_per_tok rotary_dim",
     4: "head_dim d_kv query_pre_attn_scalar",
     _EXPERTS: "num_local_experts num_experts",
-    # Above any vocabulary here: an embedding of that many rows is taken for the tokens'.
+    # Above and below any vocabulary here: an embedding of that many rows is taken for the tokens'.
     300: "max_position_embeddings n_positions max_seq_len original_max_position_embeddings",
+    6: "relative_attention_num_buckets",
     # A model may treat its first token apart.
     None: "bos_token_id forced_eos_token_id",
 }
