@@ -128,6 +128,8 @@ class Training:
         roles: tuple[str, str] = ("gradient", "communicate"),
     ) -> None:
         self.weights = rounding.lift(np.zeros(shape))
+        self._rounding = rounding
+        self._upstreams: dict[float, Array] = {}
         self._loss_scale = loss_scale
         self._roles = roles
         self._local: list[Array] = []
@@ -138,9 +140,10 @@ class Training:
     def backward(self, gradients: Array, divisor: float = 1.0) -> None:
         """Each rank's gradient [W, ...] of a loss that was scaled, and divided by `divisor`."""
         upstream = self._loss_scale / divisor
-        # The upstream gradient is itself a rounded value, unless it is a power of two.
-        scaled = gradients * upstream
-        self._local.append(scaled if is_power_of_two(upstream) else stored(scaled))
+        if not (is_power_of_two(upstream) or upstream in self._upstreams):
+            # It is itself a rounded value, whose error every pass repeats.
+            self._upstreams[upstream] = stored(self._rounding.lift(np.array(upstream)))
+        self._local.append(gradients * self._upstreams.get(upstream, upstream))
 
     def sync(self) -> Array:
         """Average over ranks, and return the unscaled gradient that they all hold."""

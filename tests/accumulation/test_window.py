@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from in_process import cases_of, observations, signatures
+from in_process import cases_of, judge_of, observations, signatures
 
 from benchmarks.cells import BenchCell
 from benchmarks.machine import STYLES
@@ -56,6 +56,19 @@ def test_a_small_budget_reaches_each_kind_of_work_and_correct_code_passes(name):
     for number, case in enumerate(cases):
         assert type(case).from_json(case.to_json()).digest == case.digest
         assert not cell.verdict(case, style=STYLES[number % len(STYLES)]).mismatches
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("count", [7, 15, 31, 63])
+def test_the_rounding_of_one_over_k_does_not_average_out_in_a_wide_accumulator(dtype, count):
+    case = one_weight([[1]] * count, inspect=True, accumulation_dtype="float32")
+    case = replace(case, dtype=dtype, communication_dtype="float32")
+    weight = torch.zeros((), dtype=getattr(torch, dtype), requires_grad=True)
+    (weight / count).backward()
+    expected = judge_of("accumulation/window", dtype)(case, observations({})).expected
+    (target,) = expected[f"synced/step0/micro{count - 1}/p0"].targets
+    assert target.ratio(np.array([count * weight.grad.item()])) < 0.4
+    assert not target.accepts(np.array([1 + 4 * torch.finfo(weight.dtype).eps]))
 
 
 def test_each_window_is_divided_by_its_own_count():
