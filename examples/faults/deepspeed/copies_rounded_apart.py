@@ -3,8 +3,6 @@
 Run with `torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 6`.
 """
 
-import itertools
-
 import deepspeed
 import torch
 from deepspeed.pipe import LayerSpec, TiedLayerSpec
@@ -18,7 +16,7 @@ model = deepspeed.PipelineModule(layers, 2, loss_fn=torch.nn.MSELoss(), partitio
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 config = {"train_batch_size": 3, "gradient_clipping": 0.0, "steps_per_print": 1000}
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-batches = ((torch.randn(1, 8), torch.randn(1, 8)) for _ in itertools.count())
+batches = ((torch.randn(1, 8), torch.randn(1, 8)) for _ in range(100))
 for _ in range(100):
     engine.train_batch(batches)
 copies = [torch.empty(8, 8) for _ in range(6)]
