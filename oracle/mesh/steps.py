@@ -185,7 +185,8 @@ class Step:
         sizes = witnesses[0].get(f"part_sizes/step{self.index}/{name}") if witnesses else None
         if sizes is None or sizes.shape != gradient.shape or not np.isfinite(sizes).all():
             return gradient
-        return chained(gradient, sizes * exact(factor), 2 * self.case.mesh.tensor, "partial")
+        terms = 2 * self.case.mesh.tensor  # They are added up before the scaling, and after it.
+        return chained(gradient, sizes * exact(factor), terms, "partial")
 
     def _updates(self, gradients: Tensors, factor: Array | float) -> dict[str, Expected]:
         updates = {}
