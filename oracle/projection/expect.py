@@ -62,7 +62,9 @@ def expect_sketches(case: SketchCase, rounding: Rounding, facts: Facts) -> Outpu
 
     # A library may apply a matrix's scale apart from its entries, which only a power of two hides.
     matrices = [m for name, m in seen.items() if name.startswith(("left/", "right/", "flat/"))]
-    if epsilons is None and all(map(is_power_of_two, matrices)):
+    # Normal entries are ±1 too once a row of one is normalized, and then the scale is arbitrary.
+    of_signs = case.projection is None or case.projection.distribution == "rademacher"
+    if epsilons is None and of_signs and all(map(is_power_of_two, matrices)):
         outputs = dict(exact_if_proved(sketched, rounding, any_grouping=True))
     else:
         outputs = dict(sketched(rounding))

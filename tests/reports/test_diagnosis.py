@@ -80,6 +80,15 @@ def test_a_factor_close_to_one_is_not_rounded_to_one():
     assert diagnose(TOTAL * 1.0004)[1] == "the right result × 1.0004"
 
 
+def test_errors_that_average_out_are_not_called_a_factor_of_one():
+    right = np.array([6.0, 6.0, 2.0])
+    target = Target(right, np.zeros(3))
+    observed = right + np.array([1, -1, 0]) * 2.0**-21
+    found = list(diagnoses(observed, target, SumCase(dtype="float32", parts=right)))
+    assert found
+    assert not any("×" in (each.looks_like or "") for each in found)
+
+
 def test_a_result_clamped_to_the_largest_value_is_an_overflow():
     assert "overflow" in diagnose(altered(65504), dtype="float16")[1]
 

@@ -89,8 +89,9 @@ def _finite_diagnoses(
         roundings = (float(f"{factor:.{digits}g}") for digits in range(2, 7))
         # Where only the error's norm is too large, 1 fits each element.
         shown = next((short for short in roundings if short != 1 and is_multiple(short)), factor)
-        words = f"the right result × {named or f'{shown:.9g}'}"
-        yield Diagnosis("factor", None if accounted else words)
+        times = named or f"{shown:.9g}"
+        unsaid = accounted or times == "1"  # Errors of either sign can average out.
+        yield Diagnosis("factor", None if unsaid else f"the right result × {times}")
     yield Diagnosis(WRONG_VALUES, _pattern(observed, target, held))
     if fits and not telling:
         yield Diagnosis("factor")
