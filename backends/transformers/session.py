@@ -126,6 +126,7 @@ def _settings(case: SamplesCase, context: Context, folder: str) -> dict[str, Any
     name = name if has_field(TrainingArguments, name) else "gradient_checkpointing"
     return quiet_settings(context, folder) | {
         "per_device_train_batch_size": case.batch_size,
+        "per_device_eval_batch_size": 1,  # A larger batch would be short, and might be dropped.
         "gradient_accumulation_steps": case.microbatches,
         "num_train_epochs": case.epochs,
         "dataloader_drop_last": case.drop_last,

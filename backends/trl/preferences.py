@@ -58,8 +58,7 @@ def _trainer(
     evaluated = dataset.select([0] * GROUP * context.world_size)
     config = config_for(
         case.method,
-        usual | _settings(case),
-        per_device_eval_batch_size=GROUP,
+        usual | _settings(case) | {"per_device_eval_batch_size": GROUP},
         remove_unused_columns=case.method == "dpo",
         max_length=128,
         max_prompt_length=64,
