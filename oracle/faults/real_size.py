@@ -8,8 +8,11 @@ import numpy as np
 
 from gradoracle.cases import FORMATS, Array, Facts
 from gradoracle.cases.real_size import Axis, RepeatedClipCase, RepeatedLossCase
+from gradoracle.cases.tiling import MANY_TILES
 from gradoracle.oracle.expected import Outputs, Suspect, Within
-from gradoracle.oracle.faults import UPSTREAM_IGNORED, Fault
+from gradoracle.oracle.faults import NARROW_SUM, UPSTREAM_IGNORED, Fault
+from gradoracle.oracle.faults.landing import running_total
+from gradoracle.oracle.model.losses import cross_entropy
 from gradoracle.oracle.real_size import (
     by_row,
     expect_repeated_loss,
@@ -19,7 +22,15 @@ from gradoracle.oracle.real_size import (
     token_sides,
     upstream_of,
 )
-from gradoracle.oracle.rounding import Rounding, exact, is_power_of_two, must_not_underflow, stored
+from gradoracle.oracle.rounding import (
+    Rounding,
+    cast,
+    exact,
+    is_power_of_two,
+    must_not_underflow,
+    stored,
+)
+from gradoracle.oracle.tiling.tiles import tile_size_of
 
 _CHAINS = Fault(
     "sum in long chains", "the norm's sum lost late terms against a large float32 total"
@@ -72,6 +83,35 @@ def _weights_overflow(case: RepeatedLossCase, rounding: Rounding, facts: Facts) 
     return outputs
 
 
+@NARROW_SUM
+def _narrow_loss_sum(case: RepeatedLossCase, rounding: Rounding, facts: Facts) -> Outputs:
+    """A tile adds its shifted logits and its log-sums one after the other."""
+    pattern, tokens = case.pattern, case.tokens
+    tile = np.arange(tokens.size) // tile_size_of(tokens.size, pattern.tiles, facts)
+    narrow = case.dtype in ("bfloat16", "float16")
+    if not narrow or tile[-1] < MANY_TILES or pattern.reduction == "none":
+        return {}
+    losses = token_sides(case, rounding)[0]
+    shifted = _shifted_share(case)
+    terms = np.stack([losses * shifted, losses * (1 - shifted)], -1)
+    entry = np.arange(tokens.size) % tokens.period
+    entry[list(tokens.places)] = np.arange(tokens.period, tokens.entries)
+    copies = np.zeros((tile[-1] + 1, tokens.entries))
+    np.add.at(copies, (tile, entry), 1)
+    return {"loss": running_total(cast(copies @ terms, "store").reshape(-1))}
+
+
+def _shifted_share(case: RepeatedLossCase) -> Array:
+    """How much of each token's cross-entropy is its label's distance from the largest logit."""
+    pattern = case.pattern
+    logits = (pattern.inputs[0, 0] * case.width.copies) @ pattern.head.weight.T
+    logits = logits if pattern.head.bias is None else logits + pattern.head.bias
+    labels = np.where(pattern.counts[0, 0], pattern.labels[0, 0], 0)
+    gaps = logits.max(-1) - logits[np.arange(len(labels)), labels]
+    surprise = cross_entropy(logits, labels, case.classes.copies)[0]
+    return np.asarray(np.divide(gaps, surprise, out=np.zeros_like(gaps), where=gaps > 0))
+
+
 def _sum_in_chains(terms: Array, axis: Axis, lanes: int) -> float:
     pattern = terms.astype(np.float32)
     spread_out = np.tile(pattern[: axis.period], -(-(axis.size + lanes) // axis.period))
@@ -119,4 +159,4 @@ def drift_suspects(expect: Callable[..., Outputs]) -> tuple[Suspect, ...]:
     )
 
 
-REPEATED_LOSS_SUSPECTS = (_scaled_too_late, _weights_overflow, _upstream_ignored)
+REPEATED_LOSS_SUSPECTS = (_scaled_too_late, _weights_overflow, _upstream_ignored, _narrow_loss_sum)
