@@ -19,7 +19,10 @@ from gradoracle.oracle.rounding.linalg import one_triangle
 from gradoracle.oracle.rounding.orders import either, terms_rounded
 from gradoracle.oracle.stages import stage, unless_singular, witnessed
 
-Updates = Mapping[str, list[list[Pass]]]
+Scaled = tuple[Pass, float]
+"""A pass with its own step's loss scale. It may wait for an update in a later step."""
+
+Updates = Mapping[str, list[list[Scaled]]]
 """For `A` and for `G`: the passes that make up each update of the running average in one step."""
 
 Solver = Callable[[Array, float], Array]
@@ -73,16 +76,17 @@ def updates_of(case: KfacStepsCase, facts: Facts) -> Iterator[Updates]:
     for number, step in enumerate(case.steps):
         if case.hyperparameters.factor_interval.is_due(number):
             forwards = step.kept("train", "forward") if counted else step.kept("train")
-            yield {"A": [forwards], "G": [step.kept("train")]}
+            passes = {"A": forwards, "G": step.kept("train")}
+            yield {side: [[(one, step.loss_scale) for one in passes[side]]] for side in "AG"}
         else:
             yield {"A": [], "G": []}
 
 
 def updates_by_count(case: KfacStepsCase) -> Iterator[Updates]:
     """An update whenever the step's forward passes number a multiple of the microbatches."""
-    waiting: dict[str, list[Pass]] = {"A": [], "G": []}
+    waiting: dict[str, list[Scaled]] = {"A": [], "G": []}
     for number, step in enumerate(case.steps):
-        updates: dict[str, list[list[Pass]]] = {"A": [], "G": []}
+        updates: dict[str, list[list[Scaled]]] = {"A": [], "G": []}
         due = case.hyperparameters.factor_interval.is_due(number)
         sides = {"train": "AAG" if step.checkpointed else "AG", "forward": "A"} if due else {}
         forwards = 0
@@ -91,7 +95,7 @@ def updates_by_count(case: KfacStepsCase) -> Iterator[Updates]:
                 waiting = {"A": [], "G": []}
             for side in sides.get(one.action, ""):
                 forwards += side == "A"
-                waiting[side].append(one)
+                waiting[side].append((one, step.loss_scale))
                 if forwards % case.microbatches == 0:
                     updates[side].append(waiting[side])
                     waiting[side] = []
@@ -115,8 +119,11 @@ def factor_history(
         for key, source in sources.items():
             for passes in updates[number][key[0]]:
                 by_rank = []
-                for ranges in zip(*(one.examples for one in passes), strict=True):
-                    moments = [source.moment(slice(*ends), step, role, rounding) for ends in ranges]
+                for rank in range(case.world_size):
+                    moments = [
+                        source.moment(slice(*one.examples[rank]), scale, role, rounding)
+                        for one, scale in passes
+                    ]
                     new = kfac.mean_of(moments)
                     old = factors[key] if key in factors else _start(new, role, rounding, facts)
                     by_rank.append(kfac.running_average(old, new, decay))
@@ -134,8 +141,8 @@ class _Source:
     by_scale: dict[float, Array] = field(default_factory=dict)
     """All rows are scaled at once, since equal values round alike in every pass and rank."""
 
-    def moment(self, examples: slice, step: Step, role: str, rounding: Rounding) -> Array:
-        scale = step.loss_scale if self.is_scaled else 1
+    def moment(self, examples: slice, loss_scale: float, role: str, rounding: Rounding) -> Array:
+        scale = loss_scale if self.is_scaled else 1
         if scale not in self.by_scale:
             self.by_scale[scale] = rounding.lift(self.rows) * scale
         rows = cast(self.by_scale[scale][examples], role).reshape(-1, self.rows.shape[-1])
